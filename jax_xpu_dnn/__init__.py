@@ -1,0 +1,50 @@
+"""Fast convolution, deconvolution and matmul for JAX, forward and backward.
+
+The names in `__all__` are the public API. Every submodule is private.
+"""
+
+from jax_xpu_dnn.backends.selection import use_backend
+from jax_xpu_dnn.ops.convolution import (
+    convolution,
+    convolution_backward_data,
+    convolution_backward_weights,
+    convolution_output_shape,
+    deconvolution,
+    deconvolution_backward_data,
+    deconvolution_backward_weights,
+    deconvolution_output_shape,
+)
+from jax_xpu_dnn.ops.drop_ins import conv_general_dilated, conv_transpose, dot_general
+from jax_xpu_dnn.ops.matmul import inner_product, matmul
+from jax_xpu_dnn.ops.nc4hw import nc4hw_to_nchw, nchw_to_nc4hw
+from jax_xpu_dnn.post_ops import Binary, Dropout, Eltwise, PRelu, Sum, dropout_mask
+from jax_xpu_dnn.quantized import Quantized, quantize
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Binary",
+    "Dropout",
+    "Eltwise",
+    "PRelu",
+    "Quantized",
+    "Sum",
+    "conv_general_dilated",
+    "conv_transpose",
+    "convolution",
+    "convolution_backward_data",
+    "convolution_backward_weights",
+    "convolution_output_shape",
+    "deconvolution",
+    "deconvolution_backward_data",
+    "deconvolution_backward_weights",
+    "deconvolution_output_shape",
+    "dot_general",
+    "dropout_mask",
+    "inner_product",
+    "matmul",
+    "nc4hw_to_nchw",
+    "nchw_to_nc4hw",
+    "quantize",
+    "use_backend",
+]

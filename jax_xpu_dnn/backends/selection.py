@@ -1,0 +1,105 @@
+"""The backend that users ask for, and what "auto" makes of it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jax_xpu_dnn import arguments
+from jax_xpu_dnn.backends import cpu
+from jax_xpu_dnn.problem import Call, Convolution, Matmul
+
+BACKENDS = ("auto", "native", "xla", "sycl", "onednn")
+NOT_BUILT = ("sycl", "onednn")
+MAX_SPATIAL_AXES = 3
+
+# Below these counts of multiply-adds a custom call costs more than it saves, above all inside a
+# loop, which XLA can otherwise compile as a whole.
+_TINY_CONVOLUTION = 1 << 10
+_TINY_MATMUL = 1 << 15
+
+_DEFAULT = os.environ.get("JAX_XPU_DNN_BACKEND") or "auto"
+_requested = jax.make_user_context(default_value=None)  # type: ignore[no-untyped-call]
+
+
+def use_backend(name: str) -> contextlib.AbstractContextManager[None]:
+    """Selects the backend of the operations traced inside this `with` block.
+
+    The choice is part of `jax.jit`'s cache key, and belongs to the calling thread.
+    """
+    return _requested(arguments.choice("backend", name, BACKENDS))  # type: ignore[no-any-return]
+
+
+def requested_backend() -> str:
+    name = _requested.value or arguments.choice("JAX_XPU_DNN_BACKEND", _DEFAULT, BACKENDS)
+    if name in NOT_BUILT:
+        raise RuntimeError(f"backend={name!r} cannot run: this build has no SYCL extension")
+    return name
+
+
+def require_fallback(reason: str) -> None:
+    """Called before work goes to plain lax, which a backend that was named must not hide."""
+    backend = requested_backend()
+    if backend not in ("auto", "xla"):
+        raise ValueError(f"backend={backend!r} cannot run this operation: {reason}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """What a program is being compiled for."""
+
+    platform: str
+    devices: int = 1  # That XLA may partition it over.
+    exporting: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Decision:
+    backend: str  # Never "auto".
+    reason: str
+
+
+def beyond_limits(call: Call, operands: Sequence[Any]) -> str | None:
+    """Why our kernels cannot run a call on any platform, if they cannot."""
+    problem = call.problem
+    if isinstance(problem, Convolution) and len(problem.kernel_size) > MAX_SPATIAL_AXES:
+        return (
+            f"it has {len(problem.kernel_size)} spatial axes, and the limit is {MAX_SPATIAL_AXES}"
+        )
+    return None
+
+
+def _unavailable(platform: str) -> str | None:
+    if platform != "cpu":
+        return f"this build has no kernels for the platform {platform!r}"
+    return cpu.load_error()
+
+
+def _left_to_xla(call: Call, operands: Sequence[Any], target: Target) -> str | None:
+    if target.exporting:
+        return "an exported program must be portable"
+    is_matmul = isinstance(call.problem, Matmul)
+    if is_matmul and target.devices > 1:
+        return "XLA partitions a matmul over several devices better"
+    work = call.problem.multiply_adds(operands[0].shape, operands[1].shape)
+    if work < (_TINY_MATMUL if is_matmul else _TINY_CONVOLUTION):
+        return f"{work} multiply-adds are too few for a custom call"
+    return None
+
+
+def decide(call: Call, operands: Sequence[Any], target: Target) -> Decision:
+    """Resolves `call.backend` from shapes and types alone. A named backend runs or raises."""
+    if call.backend == "xla":
+        return Decision("xla", "requested")
+    obstacle = beyond_limits(call, operands) or _unavailable(target.platform)
+    if call.backend != "auto":
+        if obstacle:
+            raise ValueError(f"backend={call.backend!r} cannot run {call.problem.name}: {obstacle}")
+        return Decision(call.backend, "requested")
+    reason = obstacle or _left_to_xla(call, operands, target)
+    return Decision("xla", reason) if reason else Decision("native", "faster than XLA")

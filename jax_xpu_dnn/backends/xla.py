@@ -1,0 +1,175 @@
+"""Every call in plain lax operations: for any platform, and for portable export."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_xpu_dnn import epilogue
+from jax_xpu_dnn.problem import (
+    BYTE_TYPES,
+    Call,
+    Convolution,
+    Matmul,
+    Pass,
+    Shape,
+    accumulator_type,
+)
+
+_LARGEST_INTEGER_PRODUCT = 510**2
+
+
+def _correlate(
+    x: jax.Array,
+    w: jax.Array,
+    output_size: Shape,
+    *,
+    stride: Shape,
+    padding: Shape,
+    input_dilation: Shape,
+    dilation: Shape,
+    **options: Any,
+) -> jax.Array:
+    """A channels-last lax convolution with the given output size."""
+    rank = len(output_size)
+    crops, pads, holes = [], [], []
+    for axis, low in enumerate(padding):
+        length = (x.shape[axis + 1] - 1) * input_dilation[axis] + 1
+        needed = (output_size[axis] - 1) * stride[axis] + (w.shape[axis] - 1) * dilation[axis] + 1
+        high = needed - length - low
+        # XLA's CPU convolution returns garbage for some negative paddings, so lax.pad applies them.
+        if low < 0 or high < 0:
+            crops.append((low, high, input_dilation[axis] - 1))
+            pads.append((0, 0))
+            holes.append(1)
+        else:
+            crops.append((0, 0, 0))
+            pads.append((low, high))
+            holes.append(input_dilation[axis])
+    x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *crops, (0, 0, 0)])
+    activations = (0, rank + 1, *range(1, rank + 1))
+    numbers = lax.ConvDimensionNumbers(activations, (rank + 1, rank, *range(rank)), activations)
+    return lax.conv_general_dilated(x, w, stride, pads, holes, dilation, numbers, **options)
+
+
+def _convolve(problem: Convolution, lhs: jax.Array, rhs: jax.Array, **options: Any) -> jax.Array:
+    ones = (1,) * len(problem.kernel_size)
+    if problem.kind is Pass.FORWARD:
+        return _correlate(
+            lhs,
+            rhs,
+            problem.output_size,
+            stride=problem.stride,
+            padding=problem.padding,
+            input_dilation=ones,
+            dilation=problem.dilation,
+            feature_group_count=problem.groups,
+            **options,
+        )
+    if problem.kind is Pass.DATA:
+        *kernel, channels, features = rhs.shape
+        w = lax.rev(rhs, range(len(kernel))).reshape(*kernel, channels, problem.groups, -1)
+        return _correlate(
+            lhs,
+            w.swapaxes(-1, -3).reshape(*kernel, features // problem.groups, -1),
+            problem.input_size,
+            stride=ones,
+            padding=tuple(e - 1 - p for e, p in zip(problem.extent, problem.padding, strict=True)),
+            input_dilation=problem.stride,
+            dilation=problem.dilation,
+            feature_group_count=problem.groups,
+            **options,
+        )
+    dw = _correlate(
+        lhs.swapaxes(0, -1),
+        jnp.moveaxis(rhs, 0, -2),
+        problem.kernel_size,
+        stride=problem.dilation,
+        padding=problem.padding,
+        input_dilation=ones,
+        dilation=problem.stride,
+        batch_group_count=problem.groups,
+        **options,
+    )
+    return jnp.moveaxis(dw, 0, -2)
+
+
+def _over_outer_axes(
+    function: Callable[[jax.Array, jax.Array], jax.Array], lhs: jax.Array, rhs: jax.Array, rank: int
+) -> jax.Array:
+    """Maps `function`, which takes arrays of `rank` axes, over the broadcast axes before those."""
+    if lhs.ndim == rank:
+        return function(lhs, rhs)
+    inner = functools.partial(_over_outer_axes, function, rank=rank)
+    if rhs.shape[0] == 1:
+        return jax.vmap(inner, (0, None))(lhs, rhs[0])
+    if lhs.shape[0] == 1:
+        return jax.vmap(inner, (None, 0))(lhs[0], rhs)
+    return jax.vmap(inner)(lhs, rhs)
+
+
+def _multiply(problem: Matmul, lhs: jax.Array, rhs: jax.Array, **options: Any) -> jax.Array:
+    shared = [label for label in problem.lhs if label in problem.rhs]
+    batch = [label for label in shared if label in problem.result]
+    summed = [label for label in shared if label not in problem.result]
+
+    def axes(labels: Sequence[int]) -> tuple[list[int], list[int]]:
+        return [*map(problem.lhs.index, labels)], [*map(problem.rhs.index, labels)]
+
+    product = lax.dot_general(lhs, rhs, (axes(summed), axes(batch)), **options)
+    order = batch + [label for label in problem.lhs + problem.rhs if label not in shared]
+    return product.transpose([order.index(label) for label in problem.result])
+
+
+def _contract(call: Call, lhs: jax.Array, rhs: jax.Array, sum_type: np.dtype[Any]) -> jax.Array:
+    problem = call.problem
+    shape = problem.result_shape(lhs.shape, rhs.shape)
+    if any(isinstance(size, int) and size == 0 for size in shape + lhs.shape + rhs.shape):
+        return jnp.zeros(shape, sum_type)
+    if lhs.dtype != rhs.dtype:
+        lhs, rhs = lhs.astype(sum_type), rhs.astype(sum_type)
+    options = {"precision": call.precision, "preferred_element_type": sum_type}
+    if isinstance(problem, Matmul):
+        return _multiply(problem, lhs, rhs, **options)
+    convolve = functools.partial(_convolve, problem, **options)
+    return _over_outer_axes(convolve, lhs, rhs, problem.core_rank)
+
+
+def _may_overflow(call: Call, lhs: Shape, rhs: Shape) -> bool:
+    results = math.prod(call.problem.result_shape(lhs, rhs))
+    terms = call.problem.multiply_adds(lhs, rhs) // results if results != 0 else 0
+    if isinstance(call.problem, Convolution) and call.problem.kind is Pass.DATA:
+        terms *= math.prod(call.problem.stride)
+    return not isinstance(terms, int) or terms * _LARGEST_INTEGER_PRODUCT >= 2**31
+
+
+def evaluate(call: Call, lhs: jax.Array, rhs: jax.Array, *others: jax.Array) -> list[jax.Array]:
+    """The primitive's results."""
+    real_type = accumulator_type(lhs.dtype, rhs.dtype)
+    integers = lhs.dtype in BYTE_TYPES and rhs.dtype in BYTE_TYPES
+    wraps = integers and not call.steps and call.out_dtype == np.int32
+    wide = integers and not wraps and _may_overflow(call, lhs.shape, rhs.shape)
+    sum_type = np.dtype(np.int64 if wide else np.int32) if integers else real_type
+
+    def centred(operand: jax.Array, index: int) -> jax.Array:
+        if operand.dtype not in BYTE_TYPES:
+            return operand
+        operand = operand.astype(sum_type)
+        return operand - others[index].astype(sum_type) if call.zero_points else operand
+
+    with jax.enable_x64(True) if wide else contextlib.nullcontext():
+        sums = _contract(call, centred(lhs, 0), centred(rhs, 1), sum_type)
+        accumulator = sums.astype(real_type)
+    result = sums
+    if not wraps:
+        v = epilogue.apply(call.steps, accumulator, others[call.first_step_operand - 2 :])
+        result = epilogue.convert(v, call.out_dtype)
+    return [result, accumulator] if call.keep_accumulator else [result]

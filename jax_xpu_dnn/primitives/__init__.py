@@ -1,0 +1,15 @@
+"""The bilinear and fused primitives: shapes, batching, derivatives and lowering."""
+
+from __future__ import annotations
+
+import jax
+
+from jax_xpu_dnn.primitives import bilinear, fused
+from jax_xpu_dnn.problem import Call
+
+
+def bind(call: Call, *operands: jax.Array) -> jax.Array:
+    """Runs a call on the simplest primitive that can express it."""
+    if call.is_fused:
+        return fused.bind(call, *operands)[0]
+    return bilinear.bind(call, *operands)

@@ -1,0 +1,65 @@
+"""The rules that all five primitives share: shapes, eager calls, batching and lowering."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from jax_xpu_dnn.backends import ffi, selection, xla
+from jax_xpu_dnn.primitives.vectorize import batch_call
+from jax_xpu_dnn.problem import Call, accumulator_type
+
+
+def _result_types(call: Call, operands: Sequence[Any]) -> list[Any]:
+    lhs, rhs = operands[:2]
+    if call.backend not in ("auto", "xla") and (reason := selection.beyond_limits(call, operands)):
+        raise ValueError(f"backend={call.backend!r} cannot run {call.problem.name}: {reason}")
+    shape = call.problem.result_shape(lhs.shape, rhs.shape)
+    dtypes = [call.out_dtype, accumulator_type(lhs.dtype, rhs.dtype)][: 1 + call.keep_accumulator]
+    return [jax.core.ShapedArray(shape, dtype) for dtype in dtypes]
+
+
+def _lower(platform: str | None, ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
+    call = Call(**params)
+    module = ctx.module_context
+    target = selection.Target(
+        platform=platform or next(name for name in module.platforms if name != "cpu"),
+        devices=getattr(module.axis_context, "num_devices", 1),
+        exporting=module.lowering_parameters.for_export,
+    )
+    if selection.decide(call, ctx.avals_in, target).backend == "xla":
+        return mlir.lower_fun(functools.partial(xla.evaluate, call))(ctx, *args)
+    return ffi.lower(ctx, args, call)
+
+
+def define(name: str, bind: Callable[..., Any], *, multiple_results: bool) -> Primitive:
+    """A primitive whose parameters are fields of `Call`; `bind(call, *operands)` applies it."""
+    primitive = Primitive(f"jax_xpu_dnn_{name}")
+    primitive.multiple_results = multiple_results
+
+    def abstract_eval(*operands: Any, **params: Any) -> Any:
+        results = _result_types(Call(**params), operands)
+        return results if multiple_results else results[0]
+
+    compiled = jax.jit(bind, static_argnums=0)
+
+    def run_eagerly(*operands: Any, **params: Any) -> Any:
+        with jax.disable_jit(False):
+            return compiled(Call(**params), *operands)
+
+    def batch(operands: Sequence[Any], axes: Sequence[int | None], **params: Any) -> Any:
+        call, operands = batch_call(Call(**params), operands, axes)
+        results = bind(call, *operands)
+        return results, [0] * len(results) if multiple_results else 0
+
+    primitive.def_abstract_eval(abstract_eval)
+    primitive.def_impl(run_eagerly)
+    batching.primitive_batchers[primitive] = batch
+    mlir.register_lowering(primitive, functools.partial(_lower, None))
+    mlir.register_lowering(primitive, functools.partial(_lower, "cpu"), platform="cpu")
+    return primitive

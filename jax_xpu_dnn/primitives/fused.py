@@ -1,0 +1,114 @@
+"""A contraction with its epilogue, as one primitive.
+
+Its JVP is written with the bilinear primitives and the epilogue in plain JAX, so it needs no
+transpose rule, and a training step runs three contractions, the first one fused.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad
+
+from jax_xpu_dnn import epilogue
+from jax_xpu_dnn.epilogue import Step
+from jax_xpu_dnn.primitives import bilinear
+from jax_xpu_dnn.primitives.definition import define
+from jax_xpu_dnn.problem import BYTE_TYPES, Call, accumulator_type
+from jax_xpu_dnn.quantized import NO_DERIVATIVE
+
+
+def bind(call: Call, *operands: jax.Array) -> list[jax.Array]:
+    results: list[jax.Array] = PRIMITIVE.bind(*operands, **vars(call))
+    return results
+
+
+def _is_affine(steps: Sequence[Step], varied: Sequence[bool]) -> bool:
+    """Whether the chain's derivative is the same for every accumulator."""
+    return all(
+        step.name in ("add", "sub", "sum")
+        or (step.name in ("mul", "div", "linear", "dropout") and not any(own))
+        for step, own in epilogue.with_operands(steps, varied)
+    )
+
+
+def _accumulator_tangent(call: Call, primals: Any, tangents: Any) -> jax.Array | None:
+    factors = list(primals[:2])
+    real_type = accumulator_type(*(factor.dtype for factor in factors))
+    for side, factor in enumerate(factors):
+        if (
+            call.zero_points
+            and factor.dtype in BYTE_TYPES
+            and bilinear.is_varied(tangents[1 - side])
+        ):
+            factors[side] = factor.astype(real_type) - primals[side + 2].astype(real_type)
+    # A bf16 layer gets a bf16 cotangent, as in plain JAX, and so keeps its bf16 kernels.
+    narrow = all(factor.dtype == call.out_dtype for factor in factors)
+    plain = Call(
+        call.problem, call.out_dtype if narrow else real_type, call.backend, call.precision
+    )
+    dot = bilinear.product_rule(plain, factors, tangents[:2])
+    return None if dot is None else dot.astype(real_type)
+
+
+def _chain_tangent(steps: Sequence[Step], primals: list[jax.Array], dots: list[Any]) -> Any:
+    """The tangent of the chain on `primals`: the accumulator, then the steps' operands."""
+    varied = [index for index, dot in enumerate(dots) if dot is not None]
+    if not varied:
+        return None
+
+    def chain(*values: jax.Array) -> jax.Array:
+        replaced = dict(zip(varied, values, strict=True))
+        accumulator, *operands = (replaced.get(index, x) for index, x in enumerate(primals))
+        return epilogue.apply(steps, accumulator, operands)
+
+    return jax.jvp(chain, [primals[i] for i in varied], [dots[i] for i in varied])[1]
+
+
+def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[jax.Array], list[Any]]:
+    call = Call(**params)
+    if any(step.name == "quantize" for step in call.steps):
+        raise TypeError(NO_DERIVATIVE)
+    if not jnp.issubdtype(call.out_dtype, jnp.floating):
+        results = bind(call, *primals)
+        return results, [bilinear.no_tangent(result) for result in results]
+
+    operands = primals[call.first_step_operand :]
+    dots = [dot if bilinear.is_varied(dot) else None for dot in tangents[call.first_step_operand :]]
+    varied = [dot is not None for dot in dots]
+
+    # The accumulator is stored only if the result cannot stand in for it. After a final ReLU the
+    # result's sign is enough, except in f16, where small positive values round to zero.
+    steps = call.steps
+    masked = (
+        steps[-1:] == (Step("relu"),)
+        and call.out_dtype != jnp.float16
+        and _is_affine(steps[:-1], varied)
+    )
+    if masked:
+        steps = steps[:-1]
+    if _is_affine(steps, varied):
+        results = bind(call, *primals)
+        real_type = accumulator_type(primals[0].dtype, primals[1].dtype)
+        accumulator = jnp.zeros_like(results[0], real_type)
+    else:
+        results = bind(dataclasses.replace(call, keep_accumulator=True), *primals)
+        accumulator = results[1]
+
+    accumulator_dot = _accumulator_tangent(call, primals, tangents)
+    dot = _chain_tangent(steps, [accumulator, *operands], [accumulator_dot, *dots])
+    if dot is not None:
+        dot = (jnp.where(results[0] > 0, dot, 0) if masked else dot).astype(call.out_dtype)
+    results = results[: 1 + call.keep_accumulator]
+    return results, [
+        bilinear.no_tangent(result) if tangent is None else tangent
+        for result, tangent in zip(results, (dot, accumulator_dot), strict=False)
+    ]
+
+
+PRIMITIVE = define("fused", bind, multiple_results=True)
+ad.primitive_jvps[PRIMITIVE] = _jvp
