@@ -1,7 +1,11 @@
 """Fast convolution, deconvolution and matmul for JAX, forward and backward.
 
-The names in `__all__` are the public API. Every submodule is private.
+The names in `__all__`, and the Flax layers in `linen` and `nnx`, are the public API. Every other
+submodule is private.
 """
+
+import importlib as _importlib
+import types as _types
 
 from jax_xpu_dnn.backends.selection import use_backend
 from jax_xpu_dnn.ops.convolution import (
@@ -48,3 +52,17 @@ __all__ = [
     "quantize",
     "use_backend",
 ]
+
+
+def __getattr__(name: str) -> _types.ModuleType:
+    """Imports the layers on first use, since Flax is optional."""
+    if name not in ("linen", "nnx"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        return _importlib.import_module(f"{__name__}.{name}")
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != "flax":
+            raise
+        raise ModuleNotFoundError(
+            f"{__name__}.{name} needs Flax: pip install 'jax_xpu_dnn[flax]'", name="flax"
+        ) from error
