@@ -1,0 +1,1 @@
+"""Benchmarks beside stock JAX and PyTorch. `python -m benchmarks` prints the tables."""
