@@ -14,14 +14,24 @@ import numpy as np
 from jax import lax
 from jax.interpreters import mlir
 
-from jax_xpu_dnn.problem import Call, Matmul
+from jax_xpu_dnn.problem import Call, Matmul, Pass
+
+CONTRACTIONS = (*(kind.value for kind in Pass), "matmul")
+
+_PREFIX = "jax_xpu_dnn_"
+_FACTORS = "ijklmnopqrstuvwxyz"  # Shardy's names, which go on as z_1, z_2, ...
 
 
 def target_name(call: Call) -> str:
-    return f"jax_xpu_dnn_{call.problem.name}"
+    return _PREFIX + call.problem.name
 
 
 def _integers(values: Sequence[int]) -> np.ndarray[Any, Any]:
+    if any(map(jax.export.is_symbolic_dim, values)):
+        raise ValueError(
+            f"backend='native' cannot run an operation whose padding or dropout numbering, "
+            f"{tuple(values)}, depends on a symbolic size: export it under 'auto'"
+        )
     return np.array(values, np.int64)
 
 
@@ -52,6 +62,39 @@ def attributes(call: Call, result_rank: int) -> dict[str, Any]:
     }
 
 
-def lower(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], call: Call) -> Any:
-    rule = jax.ffi.ffi_lowering(target_name(call))
+def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], shard_axes: int) -> str:
+    """Tells Shardy that all arrays have their first `shard_axes` in common, and no other axis."""
+    sizes = list(results[0].shape[:shard_axes])
+
+    def name(factor: int) -> str:
+        return _FACTORS[factor] if factor < len(_FACTORS) else f"z_{factor - len(_FACTORS) + 1}"
+
+    def mapping(array: Any) -> str:
+        first = len(sizes)
+        sizes.extend(array.shape[shard_axes:])
+        return f"[{', '.join(map(name, (*range(shard_axes), *range(first, len(sizes)))))}]"
+
+    inputs, outputs = (", ".join(map(mapping, arrays)) for arrays in (operands, results))
+    factors = ", ".join(f"{name(factor)}={size}" for factor, size in enumerate(sizes))
+    return f"#sdy.op_sharding_rule<({inputs})->({outputs}) {{{factors}}}, custom>"
+
+
+def lower(
+    ctx: mlir.LoweringRuleContext, operands: Sequence[Any], call: Call, shard_axes: int = 0
+) -> Any:
+    """XLA may split the call among devices along the first `shard_axes` of all its arrays."""
+    partitioning = {}
+    if shard_axes:
+        partitioning = {
+            "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(shard_axes)}),
+            "sdy.sharding_rule": mlir.ir.Attribute.parse(
+                _sharding_rule(ctx.avals_in, ctx.avals_out, shard_axes)
+            ),
+        }
+    rule = jax.ffi.ffi_lowering(target_name(call), extra_attributes=partitioning)
     return rule(ctx, *operands, **attributes(call, ctx.avals_out[0].ndim))  # type: ignore[attr-defined]
+
+
+# At import, because a deserialized program is partitioned without being lowered.
+for _name in CONTRACTIONS:
+    jax.ffi.register_ffi_target_as_batch_partitionable(_PREFIX + _name)

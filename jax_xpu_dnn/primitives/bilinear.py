@@ -14,12 +14,14 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
+from jax_xpu_dnn.backends.ffi import CONTRACTIONS
+from jax_xpu_dnn.primitives import explicit_sharding
 from jax_xpu_dnn.primitives.definition import define
 from jax_xpu_dnn.problem import Call, Convolution, Matmul, Pass, Shape, accumulator_type
 
 
-def bind(call: Call, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-    result: jax.Array = PRIMITIVES[call.problem.name].bind(
+def _bind_local(call: Call, lhs: jax.Array, rhs: jax.Array) -> list[jax.Array]:
+    result = PRIMITIVES[call.problem.name].bind(
         lhs,
         rhs,
         problem=call.problem,
@@ -27,7 +29,11 @@ def bind(call: Call, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         backend=call.backend,
         precision=call.precision,
     )
-    return result
+    return [result]
+
+
+def bind(call: Call, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+    return explicit_sharding.apply(_bind_local, call, (lhs, rhs))[0]
 
 
 def _fold_into_batch(x: jax.Array, axes: list[int], outer: Shape) -> jax.Array:
@@ -108,10 +114,7 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, Any]:
     return result, no_tangent(result) if dot is None else dot
 
 
-PRIMITIVES = {
-    name: define(name, bind, multiple_results=False)
-    for name in (*(kind.value for kind in Pass), "matmul")
-}
+PRIMITIVES = {name: define(name, bind, multiple_results=False) for name in CONTRACTIONS}
 for _primitive in PRIMITIVES.values():
     ad.primitive_jvps[_primitive] = _jvp
     ad.primitive_transposes[_primitive] = _transpose

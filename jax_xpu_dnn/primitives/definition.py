@@ -10,18 +10,16 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from jax_xpu_dnn.backends import ffi, selection, xla
+from jax_xpu_dnn.backends import selection, xla
+from jax_xpu_dnn.primitives import automatic_sharding
 from jax_xpu_dnn.primitives.vectorize import batch_call
-from jax_xpu_dnn.problem import Call, accumulator_type
+from jax_xpu_dnn.problem import Call
 
 
 def _result_types(call: Call, operands: Sequence[Any]) -> list[Any]:
-    lhs, rhs = operands[:2]
     if call.backend not in ("auto", "xla") and (reason := selection.beyond_limits(call, operands)):
         raise ValueError(f"backend={call.backend!r} cannot run {call.problem.name}: {reason}")
-    shape = call.problem.result_shape(lhs.shape, rhs.shape)
-    dtypes = [call.out_dtype, accumulator_type(lhs.dtype, rhs.dtype)][: 1 + call.keep_accumulator]
-    return [jax.core.ShapedArray(shape, dtype) for dtype in dtypes]
+    return automatic_sharding.result_types(call, operands)
 
 
 def _lower(platform: str | None, ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
@@ -34,7 +32,7 @@ def _lower(platform: str | None, ctx: mlir.LoweringRuleContext, *args: Any, **pa
     )
     if selection.decide(call, ctx.avals_in, target).backend == "xla":
         return mlir.lower_fun(functools.partial(xla.evaluate, call))(ctx, *args)
-    return ffi.lower(ctx, args, call)
+    return automatic_sharding.lower(ctx, args, call)
 
 
 def define(name: str, bind: Callable[..., Any], *, multiple_results: bool) -> Primitive:

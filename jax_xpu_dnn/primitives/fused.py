@@ -16,15 +16,19 @@ from jax.interpreters import ad
 
 from jax_xpu_dnn import epilogue
 from jax_xpu_dnn.epilogue import Step
-from jax_xpu_dnn.primitives import bilinear
+from jax_xpu_dnn.primitives import bilinear, explicit_sharding
 from jax_xpu_dnn.primitives.definition import define
 from jax_xpu_dnn.problem import BYTE_TYPES, Call, accumulator_type
 from jax_xpu_dnn.quantized import NO_DERIVATIVE
 
 
-def bind(call: Call, *operands: jax.Array) -> list[jax.Array]:
+def _bind_local(call: Call, *operands: jax.Array) -> list[jax.Array]:
     results: list[jax.Array] = PRIMITIVE.bind(*operands, **vars(call))
     return results
+
+
+def bind(call: Call, *operands: jax.Array) -> list[jax.Array]:
+    return explicit_sharding.apply(_bind_local, call, operands)
 
 
 def _is_affine(steps: Sequence[Step], varied: Sequence[bool]) -> bool:

@@ -1,0 +1,117 @@
+"""Sharding that is part of an array's type: explicit mesh axes, and `shard_map`'s varying ones.
+
+A call on explicitly sharded operands becomes a `shard_map`. So the primitives only ever see whole
+or local arrays, and JAX's own rules put the sums across devices into the derivatives.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jax_xpu_dnn.primitives import partition
+from jax_xpu_dnn.problem import Call, Shape
+
+Bind = Callable[..., list[jax.Array]]
+MeshAxes = tuple[Any, ...]
+
+
+def is_sharded(x: jax.Array) -> bool:
+    return any(entry is not None for entry in jax.typeof(x).sharding.spec)
+
+
+def reshard(x: jax.Array, sharding: NamedSharding) -> jax.Array:
+    """Gives `x` the explicit sharding of a type, which says nothing where there is no mesh."""
+    if jax.typeof(x).sharding.spec == sharding.spec:
+        return x
+    return _reshard(x, sharding)  # type: ignore[no-any-return]
+
+
+# A type's mesh is abstract, and outside `jax.set_mesh` only `jit` finds the devices for it.
+_reshard = jax.jit(jax.sharding.reshard, static_argnums=1)
+
+
+def replicated(x: jax.Array) -> jax.Array:
+    return reshard(x, jax.typeof(x).sharding.update(spec=PartitionSpec(*[None] * x.ndim)))
+
+
+def result_type(operands: Sequence[Any], shape: Shape, dtype: np.dtype[Any]) -> Any:
+    """A result's abstract value, which keeps the operands' mesh and varying axes."""
+    like = next((x for x in operands if not x.sharding.mesh.empty), operands[0])
+    sharding = like.sharding.update(spec=PartitionSpec(*[None] * len(shape)))
+    return like.update(shape=shape, dtype=dtype, sharding=sharding, weak_type=False)
+
+
+def _vary_alike(operands: Sequence[jax.Array]) -> list[jax.Array]:
+    """The transpose of this cast is the sum of a replicated operand's gradient over devices."""
+    varying = [jax.typeof(x).mat.varying for x in operands]
+    union = frozenset().union(*varying)
+    return [
+        x if own == union else lax.pcast(x, tuple(sorted(union - own, key=str)), to="varying")
+        for x, own in zip(operands, varying, strict=True)
+    ]
+
+
+def _assign_mesh_axes(
+    call: Call, operands: Sequence[jax.Array], axes: partition.Axes
+) -> dict[int | None, MeshAxes]:
+    """Splits each label as the first operand does that can have its way. The others follow."""
+    assigned: dict[int | None, MeshAxes] = {}
+    for x, labels in zip(operands, axes.operands, strict=True):
+        for label, entry in zip(labels, jax.typeof(x).sharding.spec, strict=True):
+            if label is None or entry is None or label in assigned:
+                continue
+            names = entry if isinstance(entry, tuple) else (entry,)
+            taken = any(name in others for others in assigned.values() for name in names)
+            if not taken and (label in axes.result or partition.has_partial_sums(call, operands)):
+                assigned[label] = names
+    return assigned
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _bind_per_shard(bind: Bind, call: Call, *operands: jax.Array) -> list[jax.Array]:
+    mesh = next(jax.typeof(x).sharding.mesh for x in operands if is_sharded(x))
+    axes = partition.axes_of(call, operands)
+    assigned = _assign_mesh_axes(call, operands, axes)
+    summed = [name for label in assigned if label not in axes.result for name in assigned[label]]
+
+    def on_shard(*parts: jax.Array) -> list[jax.Array]:
+        own = list(parts)
+        for axis, label in enumerate(axes.result, -len(axes.result)):
+            if label is not None and label in assigned:
+                length = axes.sizes[label] // math.prod(mesh.shape[n] for n in assigned[label])
+                start = lax.axis_index(assigned[label]).astype(np.uint32) * length
+                own = partition.shift_dropout(call, own, axis, start)
+        if not summed:
+            return bind(call, *_vary_alike(own))
+        (partial,) = bind(partition.widened(call, own), *_vary_alike(own))
+        return [lax.psum(partial, tuple(summed)).astype(call.out_dtype)]
+
+    def spec(labels: partition.Labels) -> PartitionSpec:
+        return PartitionSpec(*map(assigned.get, labels))
+
+    specs = tuple(map(spec, axes.operands))
+    mapped = jax.shard_map(
+        on_shard,
+        mesh=mesh,
+        in_specs=specs,
+        out_specs=spec(axes.result),
+        axis_names=set(mesh.explicit_axes),
+    )
+    return mapped(
+        *(reshard(x, NamedSharding(mesh, own)) for x, own in zip(operands, specs, strict=True))
+    )
+
+
+def apply(bind: Bind, call: Call, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    """Runs `bind(call, *operands)`, with operands that are unsharded and vary alike."""
+    if any(map(is_sharded, operands)):
+        return _bind_per_shard(bind, call, *operands)  # type: ignore[no-any-return]
+    return bind(call, *_vary_alike(operands))
