@@ -45,8 +45,9 @@ def _correlate(
         length = (x.shape[axis + 1] - 1) * input_dilation[axis] + 1
         needed = (output_size[axis] - 1) * stride[axis] + (w.shape[axis] - 1) * dilation[axis] + 1
         high = needed - length - low
-        # XLA's CPU convolution returns garbage for some negative paddings, so lax.pad applies them.
-        if low < 0 or high < 0:
+        # XLA's CPU convolution gives garbage for some negative paddings, so lax.pad applies them,
+        # and the symbolic ones, which a convolution refuses.
+        if any(jax.export.is_symbolic_dim(side) or side < 0 for side in (low, high)):
             crops.append((low, high, input_dilation[axis] - 1))
             pads.append((0, 0))
             holes.append(1)
@@ -144,10 +145,14 @@ def _contract(call: Call, lhs: jax.Array, rhs: jax.Array, sum_type: np.dtype[Any
 
 
 def _may_overflow(call: Call, lhs: Shape, rhs: Shape) -> bool:
-    results = math.prod(call.problem.result_shape(lhs, rhs))
-    terms = call.problem.multiply_adds(lhs, rhs) // results if results != 0 else 0
-    if isinstance(call.problem, Convolution) and call.problem.kind is Pass.DATA:
-        terms *= math.prod(call.problem.stride)
+    problem = call.problem
+    if isinstance(problem, Matmul):
+        sizes = problem.sizes(lhs, rhs)
+        terms = math.prod(size for label, size in sizes.items() if label not in problem.result)
+    elif problem.kind is Pass.WEIGHTS:
+        terms = math.prod(rhs[-problem.core_rank : -1])
+    else:
+        terms = math.prod(problem.kernel_size) * (lhs[-1] // problem.groups)
     return not isinstance(terms, int) or terms * _LARGEST_INTEGER_PRODUCT >= 2**31
 
 

@@ -215,7 +215,9 @@ def deconvolution(
     As in PyTorch, `padding` crops the result and `output_padding` extends its high side.
     """
     x, w = fusion.as_operand("x", x), fusion.as_operand("w", w)
-    layer = describe(x.shape, w.shape, stride, padding, dilation, groups, layout, output_padding)
+    layer = describe(
+        x.shape, w.shape, stride, padding, dilation, groups, layout, output_padding, transposed=True
+    )
     return _forward(
         layer,
         x,
@@ -245,7 +247,15 @@ def deconvolution_backward_data(
     """The gradient of `deconvolution` for its input, given the gradient `dy` for its result."""
     w = _real("w", w)
     layer = describe(
-        input_shape, w.shape, stride, padding, dilation, groups, layout, output_padding
+        input_shape,
+        w.shape,
+        stride,
+        padding,
+        dilation,
+        groups,
+        layout,
+        output_padding,
+        transposed=True,
     )
     return _backward_data(layer, dy, w, precision)
 
@@ -266,7 +276,15 @@ def deconvolution_backward_weights(
     """The gradients of `deconvolution` for its weights and its bias."""
     x = _real("x", x)
     layer = describe(
-        x.shape, weight_shape, stride, padding, dilation, groups, layout, output_padding
+        x.shape,
+        weight_shape,
+        stride,
+        padding,
+        dilation,
+        groups,
+        layout,
+        output_padding,
+        transposed=True,
     )
     return _backward_weights(layer, dy, x, precision)
 
@@ -284,5 +302,13 @@ def deconvolution_output_shape(
 ) -> Shape:
     """The shape of `deconvolution`'s result."""
     return describe(
-        input_shape, weight_shape, stride, padding, dilation, groups, layout, output_padding
+        input_shape,
+        weight_shape,
+        stride,
+        padding,
+        dilation,
+        groups,
+        layout,
+        output_padding,
+        transposed=True,
     ).output_shape

@@ -79,6 +79,10 @@ def factor(
 
     scale = quantized.expand("scale", constant_over_sums("scale", operand.scale), sums)
     zero_point = constant_over_sums("zero_point", operand.zero_point)
+    if isinstance(operand.zero_point, jax.core.Tracer):
+        # It cannot be checked now, and beyond the limit the integer sums would be silently wrong.
+        limit = quantized.ZERO_POINT_LIMIT
+        scale = jnp.where(jnp.all(zero_point == zero_point.clip(-limit, limit)), scale, jnp.nan)
     zero_point = quantized.expand("zero_point", zero_point, operand.shape)
     return Factor(arrange(operand.values), to_result(arrange(scale)), arrange(zero_point))
 

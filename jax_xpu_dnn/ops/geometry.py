@@ -99,9 +99,11 @@ def describe(
     dilation: PerAxis,
     groups: int,
     layout: str,
-    output_padding: PerAxis | None = None,
+    output_padding: PerAxis = 0,
+    *,
+    transposed: bool = False,
 ) -> Layer:
-    """Checks a layer's arguments. It is a deconvolution if it has an `output_padding`."""
+    """Checks the arguments of a convolution, or of a deconvolution if `transposed`."""
     x = arguments.shape("input_shape", input_shape)
     w = arguments.shape("weight_shape", weight_shape)
     shapes = f"x has shape {x} and w {w} in layout {layout!r}"
@@ -110,7 +112,6 @@ def describe(
     rank = len(x) - 2
     order = Layout.named(layout, len(x))
     x, w = permuted(x, order.activations), permuted(w, order.weights)
-    transposed = output_padding is not None
     groups = arguments.integer("groups", groups, 1)
     channels = _output_channels(x, w, groups, transposed, shapes)
     if 0 in w[:rank]:
@@ -118,9 +119,7 @@ def describe(
 
     strides = arguments.integers_per_axis("stride", stride, rank, 1)
     dilations = arguments.integers_per_axis("dilation", dilation, rank, 1)
-    extra = arguments.integers_per_axis(
-        "output_padding", output_padding if transposed else 0, rank, 0
-    )
+    extra = arguments.integers_per_axis("output_padding", output_padding, rank, 0)
     same = (
         isinstance(padding, str)
         and arguments.choice("padding", padding, ("same", "valid")) == "same"

@@ -86,8 +86,8 @@ def matmul(
     if a.ndim == 0 or b.ndim == 0:
         raise ValueError(f"a and b must each have at least one axis: {shapes}")
     a_labels, b_labels, result = _batch_labels(a.shape[:-2], b.shape[:-2])
-    a_labels += _matrix_labels(a.ndim, _ROW, transpose_a)
-    b_labels += _matrix_labels(b.ndim, _COLUMN, not transpose_b)
+    a_labels += _matrix_labels(a.ndim, _ROW, arguments.flag("transpose_a", transpose_a))
+    b_labels += _matrix_labels(b.ndim, _COLUMN, not arguments.flag("transpose_b", transpose_b))
     depths = a.shape[a_labels.index(_DEPTH)], b.shape[b_labels.index(_DEPTH)]
     if depths[0] != depths[1]:
         raise ValueError(
