@@ -1,0 +1,153 @@
+"""Convolution geometries, how to draw them, and the checks that run on any of them."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from hypothesis import strategies as st
+
+import jax_xpu_dnn as xdnn
+from tests import oracle
+from tests.harness import F32, F64, I8, I32, U8, random, randoms
+
+
+@dataclasses.dataclass
+class Case:
+    """A convolution of x, `[N, *S, C]`, to `features` channels. A number stands for all axes."""
+
+    x: tuple
+    features: int
+    kernel: tuple | int = 3
+    stride: tuple | int = 1
+    padding: tuple | int = 0
+    dilation: tuple | int = 1
+    groups: int = 1
+    layout: str = "channels_last"
+
+    def __post_init__(self):
+        for name in ("kernel", "stride", "padding", "dilation"):
+            if isinstance(value := getattr(self, name), int):
+                entry = (value, value) if name == "padding" else value
+                setattr(self, name, (entry,) * (len(self.x) - 2))
+
+    @property
+    def geometry(self):
+        return {name: getattr(self, name) for name in ("stride", "padding", "dilation", "groups")}
+
+    @property
+    def options(self):
+        return {**self.geometry, "layout": self.layout}
+
+    @property
+    def w(self):
+        return (*self.kernel, self.x[-1] // self.groups, self.features)
+
+    @property
+    def y(self):
+        size = oracle.output_size(
+            self.x[1:-1], self.kernel, self.stride, self.padding, self.dilation
+        )
+        return (self.x[0], *size, self.features)
+
+    @property
+    def transposed_options(self):
+        """Those of the deconvolution that takes y's shape back to x's."""
+        axes = zip(self.x[1:-1], self.kernel, self.stride, self.padding, self.dilation, strict=True)
+        unread = tuple((n + sum(pad) - d * (k - 1) - 1) % s for n, k, s, pad, d in axes)
+        return {**self.options, "output_padding": unread}
+
+    def activations(self, x):
+        """From channels-last to this case's layout."""
+        return x if self.layout == "channels_last" else np.moveaxis(x, -1, 1)
+
+    def weights(self, w):
+        return w if self.layout == "channels_last" else np.moveaxis(w, (-1, -2), (0, 1))
+
+
+@st.composite
+def _axis(draw, longest):
+    kernel = draw(st.sampled_from([3, 1, 2, 3, 4, 5]))
+    stride, dilation = (draw(st.sampled_from([1, 1, 2, 3])) for _ in range(2))
+    size = draw(st.integers(1, longest))
+    low, high = (draw(st.integers(-2, kernel + 1)) for _ in range(2))
+    high = max(high, dilation * (kernel - 1) + 1 - size - low)
+    return size, kernel, stride, (low, high), dilation
+
+
+@st.composite
+def cases(draw):
+    rank = draw(st.sampled_from([2, 1, 2, 3]))
+    axes = [draw(_axis({1: 70, 2: 19, 3: 7}[rank])) for _ in range(rank)]
+    size, kernel, stride, padding, dilation = zip(*axes, strict=True)
+    dense = st.tuples(st.just(1), st.integers(1, 70), st.integers(1, 70))
+    grouped = st.tuples(st.integers(2, 5), st.integers(1, 12), st.integers(1, 12))
+    depthwise = st.tuples(st.integers(2, 40), st.just(1), st.sampled_from([1, 1, 2, 3]))
+    groups, channels, features = draw(dense | grouped | depthwise)
+    x = (draw(st.integers(1, 3)), *size, groups * channels)
+    layout = draw(st.sampled_from(["channels_last", "channels_first"]))
+    return Case(x, groups * features, kernel, stride, padding, dilation, groups, layout)
+
+
+def check_float_passes(backend, case, dtype=F32, **options):
+    """The convolution and both its gradients."""
+    x, w, dy = randoms(case.x, case.w, case.y, dtype=dtype)
+    options |= case.options
+
+    def passes(x, w, dy):
+        return {
+            "y": xdnn.convolution(x, w, **options),
+            "dx": xdnn.convolution_backward_data(dy, w, x.shape, **options),
+            "dw": xdnn.convolution_backward_weights(dy, x, w.shape, **options)[0],
+        }
+
+    expected = {
+        "y": case.activations(oracle.convolution(x, w, **case.geometry)),
+        "dx": case.activations(oracle.backward_data(dy, w, case.x, **case.geometry)),
+        "dw": case.weights(oracle.backward_weights(dy, x, case.w, **case.geometry)),
+    }
+    args = case.activations(x), case.weights(w), case.activations(dy)
+    with jax.enable_x64(dtype == F64):
+        backend.check(passes, args, expected, dtype=dtype)
+
+
+def check_integer_passes(backend, case, x_type=U8, w_type=I8):
+    """The convolution and the deconvolution, whose sums must be exact."""
+    x, w, y = random(case.x, x_type), random(case.w, w_type, 1), random(case.y, x_type, 2)
+
+    def passes(x, w, y):
+        return {
+            "convolution": xdnn.convolution(x, w, **case.options),
+            "deconvolution": xdnn.deconvolution(y, w, **case.transposed_options),
+        }
+
+    expected = {
+        "convolution": case.activations(oracle.convolution(x, w, **case.geometry)),
+        "deconvolution": case.activations(oracle.backward_data(y, w, case.x, **case.geometry)),
+    }
+    args = case.activations(x), case.weights(w), case.activations(y)
+    backend.check(passes, args, expected, dtype=I32)
+
+
+def check_passes(backend, case, dtype):
+    if jnp.issubdtype(dtype, jnp.floating):
+        check_float_passes(backend, case, dtype)
+    else:
+        check_integer_passes(backend, case, dtype)
+
+
+def check_products(backend, rows, depth, columns, a_type, b_type=None):
+    """A matrix product, with each operand stored in either order."""
+    b_type = a_type if b_type is None else b_type
+    a, b = random((rows, depth), a_type), random((depth, columns), b_type, 1)
+
+    def products(a, b, a_t, b_t):
+        return {
+            "a @ b": xdnn.matmul(a, b),
+            "a.T @ b": xdnn.matmul(a_t, b, transpose_a=True),
+            "a @ b.T": xdnn.matmul(a, b_t, transpose_b=True),
+            "a.T @ b.T": xdnn.matmul(a_t, b_t, transpose_a=True, transpose_b=True),
+        }
+
+    with jax.enable_x64(F64 in (a_type, b_type)):
+        backend.check(products, (a, b, a.T, b.T), [oracle.real(a) @ oracle.real(b)] * 4)

@@ -1,0 +1,101 @@
+"""Handlers check their buffers and attributes: a wrong call is an error, never a crash."""
+
+import jax
+import numpy as np
+import pytest
+from jax import lax
+
+from jax_xpu_dnn.backends import ffi
+from jax_xpu_dnn.problem import Call, Convolution, Matmul, Pass
+from tests.harness import F32, I8, I32
+
+X, W, Y = (2, 6, 4), (3, 4, 8), (2, 4, 8)
+FORWARD = Convolution(Pass.FORWARD, (6,), (3,), (4,), (1,), (1,), (0,), 1)
+
+# A problem, and the shapes of its operands and result.
+VALID = {
+    "forward": (FORWARD, X, W, Y),
+    "data": (FORWARD.as_pass(Pass.DATA), Y, W, X),
+    "weights": (FORWARD.as_pass(Pass.WEIGHTS), X, Y, W),
+    "matmul": (Matmul((0, 1, 2), (0, 2, 3), (0, 1, 3)), (2, 3, 4), (2, 4, 5), (2, 3, 5)),
+}
+
+
+def ones(shape, dtype=F32):
+    return np.ones(shape, dtype)
+
+
+def call_handler(name, operands=None, results=None, **attributes):
+    problem, lhs, rhs, result = VALID[name]
+    call = Call(problem, F32, "native", lax.Precision.DEFAULT)
+    operands = [ones(lhs), ones(rhs)] if operands is None else operands
+    results = [ones(result)] if results is None else results
+    handler = jax.ffi.ffi_call(ffi.target_name(call), results)
+    attributes = ffi.attributes(call, len(result)) | attributes
+    return jax.block_until_ready(jax.jit(lambda *x: handler(*x, **attributes))(*operands))
+
+
+@pytest.mark.parametrize("name", VALID)
+def test_the_unchanged_call_works(name):
+    sums = {"forward": 12, "data": 24, "weights": 8, "matmul": 4}
+    assert call_handler(name)[0].max() == sums[name]
+
+
+def _wider(x):
+    return ones((*x.shape[:-1], x.shape[-1] + 1))
+
+
+# Each takes the right operands and result, and gives the parts of a wrong call.
+FAULTS = {
+    "one operand": lambda a, b, y: {"operands": [a]},
+    "an extra operand": lambda a, b, y: {"operands": [a, b, y]},
+    "a wider lhs": lambda a, b, y: {"operands": [_wider(a), b]},
+    "a wider rhs": lambda a, b, y: {"operands": [a, _wider(b)]},
+    "a wider result": lambda a, b, y: {"results": [_wider(y)]},
+    "a lower rank": lambda a, b, y: {"operands": [a[0], b]},
+    "a scalar result": lambda a, b, y: {"results": [ones(())]},
+    "a complex operand": lambda a, b, y: {"operands": [a.astype(np.complex64), b]},
+    "an int32 operand": lambda a, b, y: {"operands": [a, b.astype(I32)]},
+    "a bool result": lambda a, b, y: {"results": [y > 0]},
+    "a short accumulator": lambda a, b, y: {"results": [y, y[:1]]},
+    "a narrow accumulator": lambda a, b, y: {"results": [y, y.astype(I8)]},
+    "an unknown step": lambda a, b, y: {"steps": "rellu"},
+    "a step without its operand": lambda a, b, y: {"steps": "add"},
+    "a short step operand": lambda a, b, y: {"steps": "add", "operands": [a, b, y[..., :2]]},
+    "dropout without strides": lambda a, b, y: {
+        "steps": "dropout",
+        "operands": [a, b, ones((1, 1, 1)), *[ones((1, 1, 1), np.uint32)] * 4],
+    },
+    "no zero points": lambda a, b, y: {"zero_points": True},
+    "narrow zero points": lambda a, b, y: {
+        "zero_points": True,
+        "operands": [a.astype(I8), b.astype(I8), *[ones((1, 1, 1), I8)] * 2],
+    },
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("name", VALID)
+def test_wrong_buffers(name, fault):
+    with pytest.raises(jax.errors.JaxRuntimeError, match="INVALID_ARGUMENT"):
+        call_handler(name, **FAULTS[fault](*map(ones, VALID[name][1:])))
+
+
+@pytest.mark.parametrize(
+    ("name", "attribute", "value"),
+    [
+        ("forward", "stride", [0]),
+        ("data", "stride", [1, 1]),
+        ("weights", "dilation", [-1]),
+        ("forward", "padding", []),
+        ("forward", "groups", 0),
+        ("weights", "groups", 3),
+        ("matmul", "lhs_labels", [0, 1]),
+        ("matmul", "rhs_labels", [0, 2, 2]),
+        ("matmul", "result_labels", [0, 1, 7]),
+    ],
+    ids=str,
+)
+def test_wrong_attributes(name, attribute, value):
+    with pytest.raises(jax.errors.JaxRuntimeError, match="INVALID_ARGUMENT"):
+        call_handler(name, **{attribute: np.array(value, np.int64)[()]})
