@@ -92,7 +92,7 @@ def lower(
             ),
         }
     rule = jax.ffi.ffi_lowering(target_name(call), extra_attributes=partitioning)
-    return rule(ctx, *operands, **attributes(call, ctx.avals_out[0].ndim))  # type: ignore[attr-defined]
+    return rule(ctx, *operands, **attributes(call, ctx.avals_out[0].ndim))
 
 
 # At import, because a deserialized program is partitioned without being lowered.

@@ -240,6 +240,7 @@ def convolve(
         if isinstance(padding, str):
             extent = [d * (k - 1) + 1 for k, d in zip(kernel, dilation, strict=True)]
             pads = lax.padtype_to_pads(size, extent, stride, padding)
+        lows: list[Any] = [low if jax.export.is_symbolic_dim(low) else int(low) for low, _ in pads]
         problem = Convolution(
             Pass.FORWARD,
             input_size=size,
@@ -247,7 +248,7 @@ def convolve(
             output_size=tuple(shape[axis] for axis in y_spec[2:]),
             stride=stride,
             dilation=dilation,
-            padding=tuple(low if jax.export.is_symbolic_dim(low) else int(low) for low, _ in pads),
+            padding=tuple(lows),
             groups=feature_groups * batch_groups,
         )
         contract = _with_batch_axes(contract, tail)

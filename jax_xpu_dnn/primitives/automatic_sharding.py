@@ -47,7 +47,8 @@ def _likely_batch_labels(call: Call, operands: Sequence[Any], axes: partition.Ax
     )
     if isinstance(call.problem, Convolution):
         batch = operands[0].ndim - call.problem.core_rank
-        labels = [*[label for label in sorted(axes.sizes) if label < batch][:1], batch]
+        outer = [label for label in range(batch) if label in axes.sizes]
+        labels = [*outer[:1], batch]
     elif lhs[:1] == rhs[:1] and partition.has_partial_sums(call, operands):
         labels = lhs[:1]  # A weight gradient sums over the first axis of both factors.
     else:
@@ -101,12 +102,11 @@ def _in_parts(
     return [results[0].astype(call.out_dtype), *results[1:]]
 
 
-def lower(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], call: Call) -> Any:
+def lower(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], call: Call, devices: int) -> Any:
     """Lowers a call to our kernels, so that XLA can partition it over the program's devices."""
     types: Any = ctx.avals_in
-    devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
     static = all(isinstance(size, int) and size > 0 for x in types for size in x.shape)
-    if devices == 1 or not static or any(x.sharding.mesh.explicit_axes for x in types):
+    if devices == 1 or not static:
         return ffi.lower(ctx, operands, call)
     axes = partition.axes_of(call, types)
     splits = {

@@ -11,7 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jax_xpu_dnn.backends import selection, xla
-from jax_xpu_dnn.primitives import automatic_sharding
+from jax_xpu_dnn.primitives import automatic_sharding, tapwise
 from jax_xpu_dnn.primitives.vectorize import batch_call
 from jax_xpu_dnn.problem import Call
 
@@ -30,9 +30,13 @@ def _lower(platform: str | None, ctx: mlir.LoweringRuleContext, *args: Any, **pa
         devices=getattr(module.axis_context, "num_devices", 1),
         exporting=module.lowering_parameters.for_export,
     )
-    if selection.decide(call, ctx.avals_in, target).backend == "xla":
-        return mlir.lower_fun(functools.partial(xla.evaluate, call))(ctx, *args)
-    return automatic_sharding.lower(ctx, args, call)
+    operands: Any = ctx.avals_in
+    # On an explicit mesh, what is sharded has become a `shard_map`, and the rest stays whole.
+    devices = 1 if any(x.sharding.mesh.explicit_axes for x in operands) else target.devices
+    if selection.decide(call, operands, target).backend != "xla":
+        return automatic_sharding.lower(ctx, args, call, devices)
+    form = tapwise if devices > 1 and tapwise.applies(call, operands) else xla
+    return mlir.lower_fun(functools.partial(form.evaluate, call))(ctx, *args)
 
 
 def define(name: str, bind: Callable[..., Any], *, multiple_results: bool) -> Primitive:

@@ -97,13 +97,15 @@ def _bind_per_shard(bind: Bind, call: Call, *operands: jax.Array) -> list[jax.Ar
     def spec(labels: partition.Labels) -> PartitionSpec:
         return PartitionSpec(*map(assigned.get, labels))
 
+    if mesh.manual_axes or not assigned:
+        # JAX cannot lower the gradient of every nested `shard_map`, so this one gathers.
+        whole = bind(call, *_vary_alike([*map(replicated, operands)]))
+        return [reshard(x, NamedSharding(mesh, spec(axes.result))) for x in whole]
     specs = tuple(map(spec, axes.operands))
+    # Naming no axes means all but those of an enclosing `vmap`, which must not be named.
+    named = frozenset().union(*assigned.values()) if mesh.auto_axes else frozenset()
     mapped = jax.shard_map(
-        on_shard,
-        mesh=mesh,
-        in_specs=specs,
-        out_specs=spec(axes.result),
-        axis_names=set(mesh.explicit_axes),
+        on_shard, mesh=mesh, in_specs=specs, out_specs=spec(axes.result), axis_names=named
     )
     return mapped(
         *(reshard(x, NamedSharding(mesh, own)) for x, own in zip(operands, specs, strict=True))

@@ -64,7 +64,7 @@ def has_partial_sums(call: Call, operands: Sequence[jax.Array]) -> bool:
 
 def widened(call: Call, operands: Sequence[jax.Array]) -> Call:
     """The call for a partial sum, which must not be rounded yet."""
-    wide = accumulator_type(operands[0].dtype, operands[1].dtype, call.out_dtype)
+    wide = accumulator_type(operands[0].dtype, operands[1].dtype)
     return dataclasses.replace(call, out_dtype=wide)
 
 

@@ -1,0 +1,304 @@
+"""Sharded programs against stock JAX on one device.
+
+JAX fixes its device count at start-up, so `test_processes.py` runs this file in its own process:
+
+    JAX_NUM_CPU_DEVICES=4 pytest tests/devices/on_four_devices.py
+"""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jax_xpu_dnn as xdnn
+
+NHWC = ("NHWC", "HWIO", "NHWC")
+AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
+KEY = functools.partial(jax.random.key, 7)
+MOVES = re.compile(r" (all-gather|all-to-all|collective-permute)(?:-start)?\(")
+
+
+def stock_convolution(x, w, groups=1):
+    return lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, NHWC, groups)
+
+
+def stock_deconvolution(x, w):
+    return lax.conv_transpose(x, w, (2, 2), "SAME", transpose_kernel=True)
+
+
+def convolution(x, w, bias=None, **options):
+    return xdnn.convolution(x, w, bias, padding="same", **options)
+
+
+# Ours, stock JAX's, and the shapes of the batch and of the parameters.
+LAYERS = {
+    "convolution": (convolution, stock_convolution, [(8, 5, 5, 4), (3, 3, 4, 8)]),
+    "grouped": (
+        functools.partial(convolution, groups=2, post_ops="tanh"),
+        lambda x, w, b: jnp.tanh(stock_convolution(x, w, 2) + b),
+        [(8, 5, 5, 4), (3, 3, 2, 8), (8,)],
+    ),
+    "deconvolution": (
+        functools.partial(xdnn.deconvolution, stride=2, padding="same", post_ops="relu"),
+        lambda x, w, b: jax.nn.relu(stock_deconvolution(x, w) + b),
+        [(8, 3, 3, 4), (4, 4, 8, 4), (8,)],
+    ),
+    "matmul": (
+        lambda x, w, b: xdnn.matmul(x, w, b, post_ops=[xdnn.Sum(x), "silu"]),
+        lambda x, w, b: jax.nn.silu(x @ w + b + x),
+        [(8, 4, 12), (12, 12), (12,)],
+    ),
+    "per_example": (
+        jax.vmap(lambda x, w: convolution(x[None], w)[0], (0, None)),
+        stock_convolution,
+        [(8, 5, 5, 4), (3, 3, 4, 8)],
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def native_backend():
+    assert jax.device_count() == 4
+    with xdnn.use_backend("native"):
+        yield
+
+
+def make_mesh(*kinds):
+    shape = (4,) if len(kinds) == 1 else (2, 2)
+    return jax.make_mesh(shape, ("data", "model")[: len(kinds)], axis_types=kinds)
+
+
+def arrays(*shapes):
+    rng = np.random.default_rng(0)
+    return [rng.standard_normal(shape, np.float32) / 2 for shape in shapes]
+
+
+def place(mesh, values, *specs):
+    """Arrays without a spec are replicated."""
+    specs += (P(),) * (len(values) - len(specs))
+    return [jax.device_put(x, NamedSharding(mesh, s)) for x, s in zip(values, specs, strict=True)]
+
+
+def with_gradients(layer):
+    def run(*args):
+        y, pullback = jax.vjp(layer, *args)
+        return y, *pullback(jnp.cos(y))
+
+    return jax.jit(run)
+
+
+@functools.cache
+def problem(name):
+    """Our layer, its arguments, and stock JAX's result and gradients."""
+    ours, stock, shapes = LAYERS[name]
+    args = arrays(*shapes)
+    return ours, args, with_gradients(stock)(*args)
+
+
+def assert_close(actual, expected):
+    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(a, e, atol=2e-5 * np.abs(np.asarray(e)).max(), rtol=0)
+
+
+@functools.cache
+def mask(shape):
+    return np.asarray(jax.jit(lambda: xdnn.dropout_mask(KEY(), 0.5, shape))())
+
+
+def run_in_place(function, *args):
+    """Runs a jitted function that must move no data between devices, except in sums."""
+    compiled = function.lower(*args).compile()
+    assert not MOVES.findall(compiled.as_text())
+    return compiled(*args), compiled.as_text()
+
+
+@pytest.mark.parametrize("backend", ["native", "auto", "xla"])
+@pytest.mark.parametrize("mode", ["automatic", "explicit", "shard_map"])
+@pytest.mark.parametrize("name", LAYERS)
+def test_data_parallelism(name, mode, backend):
+    layer, args, expected = problem(name)
+    mesh = make_mesh(AUTO if mode == "automatic" else EXPLICIT)
+    if mode == "shard_map":
+        specs = (P("data"), *[P()] * (len(args) - 1))
+        layer = jax.shard_map(layer, mesh=mesh, in_specs=specs, out_specs=P("data"))
+    with xdnn.use_backend(backend), jax.set_mesh(mesh):
+        results, program = run_in_place(with_gradients(layer), *place(mesh, args, P("data")))
+    assert_close(results, expected)
+    assert results[0].addressable_shards[0].data.shape[0] == 2
+    ours = backend == "native" or (backend == "auto" and name != "matmul")
+    assert program.count('custom_call_target="jax_xpu_dnn_') == 3 * ours
+
+
+@pytest.mark.parametrize("kinds", [(AUTO, AUTO), (EXPLICIT, EXPLICIT), (EXPLICIT, AUTO)])
+@pytest.mark.parametrize(
+    ("name", "x_spec", "w_spec"),
+    [
+        ("convolution", P("data"), P(None, None, None, "model")),
+        ("convolution", P(None, None, None, "data"), P(None, None, "data")),
+        ("grouped", P("data"), P(None, None, None, "data")),
+        ("deconvolution", P(("data", "model")), P("data", None, "model")),
+        ("matmul", P("data", None, "model"), P("model", "data")),
+    ],
+)
+def test_sharded_weights(name, x_spec, w_spec, kinds):
+    layer, args, expected = problem(name)
+    args = place(make_mesh(*kinds), args, x_spec, w_spec)
+    results = with_gradients(layer)(*args)
+    assert_close(results, expected)
+    assert [*map(jax.typeof, results[1:])] == [*map(jax.typeof, args)]
+
+
+def test_xla_partitions_a_strided_grouped_layer_with_sharded_weights():
+    args, geometry = (
+        arrays((4, 9, 4), (3, 2, 8)),
+        ((2,), [(3, 0)], None, (2,), ("NHC", "HIO", "NHC"), 2),
+    )
+    ours, stock = (
+        with_gradients(lambda x, w, library=library: library.conv_general_dilated(x, w, *geometry))
+        for library in (xdnn, lax)
+    )
+    with xdnn.use_backend("xla"):
+        results = ours(*place(make_mesh(AUTO, AUTO), args, P("data"), P(None, None, "data")))
+    assert_close(results, stock(*args))
+
+
+@pytest.mark.parametrize(
+    ("kind", "backend"), [(AUTO, "native"), (AUTO, "xla"), (EXPLICIT, "native")]
+)
+def test_an_ensemble_and_its_batch_on_two_mesh_axes(kind, backend):
+    args = arrays((4, 5, 5, 4), (2, 3, 3, 4, 8))
+    ours, stock = (jax.vmap(f, (None, 0)) for f in (convolution, stock_convolution))
+    mesh = make_mesh(kind, kind)
+    step, placed = with_gradients(ours), place(mesh, args, P("data"), P("model"))
+    with jax.set_mesh(mesh), xdnn.use_backend(backend):
+        results = run_in_place(step, *placed)[0] if kind == AUTO else step(*placed)
+    assert_close(results, with_gradients(stock)(*args))
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+@pytest.mark.parametrize(("batch", "spec"), [(6, P("data")), (3, P()), (4, P()), (0, P())])
+def test_eager_calls_on_batches_that_do_not_fill_the_mesh(batch, spec, kind):
+    args = arrays((batch, 5, 5, 4), (3, 3, 4, 8))
+    y = convolution(*place(make_mesh(kind, kind), args, spec))
+    np.testing.assert_allclose(y, stock_convolution(*args), atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_partly_manual_shard_map(kind, check_vma):
+    layer, args, expected = problem("grouped")
+    mesh = make_mesh(kind, kind)
+    specs = {"in_specs": (P("data"), P(), P()), "out_specs": P("data")}
+    mapped = jax.shard_map(layer, axis_names={"data"}, check_vma=check_vma, **specs)
+    with jax.set_mesh(mesh):
+        assert_close(with_gradients(mapped)(*place(mesh, args, P(("data", "model")))), expected)
+
+
+@pytest.mark.parametrize("backend", ["native", "xla"])
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_dropout_has_the_one_device_mask(kind, backend):
+    x, w = np.ones((4, 1, 3, 3), np.float32), np.ones((6, 1, 1, 1), np.float32)
+    mesh = make_mesh(kind, kind)
+    layer = jax.jit(
+        lambda x, w: convolution(x, w, layout="channels_first", post_ops=xdnn.Dropout(KEY(), 0.5))
+    )
+    with xdnn.use_backend(backend):
+        y = layer(*place(mesh, [x, w], P("data"), P("model")))
+    np.testing.assert_array_equal(y, 2.0 * mask((4, 6, 3, 3)))
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_dropout_in_a_matmul_and_its_gradient(kind):
+    args, kept = arrays((4, 5), (5, 6)), mask((4, 6))
+    ours = with_gradients(lambda a, b: xdnn.matmul(a, b, post_ops=xdnn.Dropout(KEY(), 0.5)))
+    results = ours(*place(make_mesh(kind, kind), args, P("data"), P(None, "model")))
+    assert_close(results, with_gradients(lambda a, b: 2 * kept * (a @ b))(*args))
+
+
+@pytest.mark.parametrize("mode", ["vmap", "shard_map"])
+def test_dropout_starts_again_in_each_example_or_manual_shard(mode):
+    def layer(a):
+        return xdnn.matmul(a, np.eye(6, dtype=np.float32), post_ops=xdnn.Dropout(KEY(), 0.5))
+
+    mesh = make_mesh(AUTO)
+    manual = jax.shard_map(layer, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    (x,) = place(mesh, [np.ones((4, 4, 6), np.float32)], P("data"))
+    y = jax.jit(jax.vmap(layer) if mode == "vmap" else manual)(x)
+    np.testing.assert_array_equal(y, np.broadcast_to(2.0 * mask((4, 6)), y.shape))
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_quantized_rows(kind):
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(0, 256, (8, 5), np.uint8), rng.integers(-128, 128, (5, 3), np.int8)
+    scale, zero = 2 ** rng.integers(0, 4, (8, 1)).astype(np.float32), rng.integers(0, 9, (8, 1))
+    layer = jax.jit(lambda a, scale, zero, b: xdnn.matmul(xdnn.Quantized(a, scale, zero), b))
+    y, _ = run_in_place(layer, *place(make_mesh(kind), [a, scale, zero, b], *[P("data")] * 3))
+    np.testing.assert_array_equal(y, (a - zero) @ b * scale)
+
+
+def dot(library, **options):
+    return lambda a, b: library.dot_general(a, b, (((1,), (0,)), ((), ())), **options)
+
+
+def conv(library, **options):
+    numbers = ("NCH", "OIH", "NCH")
+    return lambda x, w: library.conv_general_dilated(
+        x, w, (1,), [(1, 1)], dimension_numbers=numbers, **options
+    )
+
+
+@pytest.mark.parametrize(
+    ("operation", "shapes", "specs", "options"),
+    [
+        (dot, [(4, 6), (6, 8)], [P("data"), P(None, "model")], {}),
+        (dot, [(4, 6), (6, 8)], [P(None, "data"), P("data")], {"out_sharding": P(None, "model")}),
+        (conv, [(4, 2, 6), (8, 2, 3)], [P("data", None, "model"), P()], {}),
+        (conv, [(4, 2, 6), (8, 2, 3)], [P("data"), P("model")], {"out_sharding": P(None, "data")}),
+        (
+            conv,
+            [(4, 4, 6), (8, 2, 3)],
+            [P("data"), P("model")],
+            {"out_sharding": P("data"), "lhs_dilation": (2,), "feature_group_count": 2},
+        ),
+    ],
+)
+def test_drop_ins_have_the_sharded_type_of_lax(operation, shapes, specs, options):
+    args, mesh = arrays(*shapes), make_mesh(EXPLICIT, EXPLICIT)
+    expected = with_gradients(operation(lax, **options | {"out_sharding": None}))(*args)
+    with jax.set_mesh(mesh):
+        args = place(mesh, args, *specs)
+        results = with_gradients(operation(xdnn, **options))(*args)
+        assert (
+            jax.typeof(results[0]) == jax.make_jaxpr(operation(lax, **options))(*args).out_avals[0]
+        )
+    assert_close(results, expected)
+
+
+def test_an_unreduced_result_is_left_to_lax():
+    values, mesh = arrays((4, 8), (8, 6)), make_mesh(EXPLICIT)
+    product = dot(xdnn, out_sharding=P(unreduced={"data"}))
+    with jax.set_mesh(mesh):
+        args = place(mesh, values, P(None, "data"), P("data"))
+        with pytest.raises(ValueError, match="leaves a sum across devices"):
+            product(*args)
+        with xdnn.use_backend("auto"):
+            y = jax.jit(lambda a, b: jax.sharding.reshard(product(a, b), P()))(*args)
+    assert_close(y, values[0] @ values[1])
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_a_native_export_stays_sharded(kind):
+    layer, args, expected = problem("convolution")
+    args = place(make_mesh(kind), args, P("data"))
+    allowed = [jax.export.DisabledSafetyCheck.custom_call("jax_xpu_dnn_convolution")]
+    exported = jax.export.export(jax.jit(layer), disabled_checks=allowed)(*args)
+    y, program = run_in_place(jax.jit(exported.call), *args)
+    assert "jax_xpu_dnn_convolution" in program
+    assert_close(y, expected[0])
