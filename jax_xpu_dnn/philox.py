@@ -16,7 +16,12 @@ _WORD = 2**32
 
 
 def _multiply_high(x: jax.Array, factor: jax.typing.ArrayLike) -> jax.Array:
-    return lax.mulhi(x, jnp.asarray(factor, jnp.uint32))
+    """The product's high word, from 16-bit halves: `lax.mulhi` fails in multi-device programs."""
+    factor = jnp.asarray(factor, jnp.uint32)
+    x_low, x_high, factor_low, factor_high = x & 0xFFFF, x >> 16, factor & 0xFFFF, factor >> 16
+    first = x_high * factor_low + ((x_low * factor_low) >> 16)
+    second = x_low * factor_high + (first & 0xFFFF)
+    return x_high * factor_high + (first >> 16) + (second >> 16)
 
 
 def philox(counter: Sequence[jax.Array], key: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
@@ -38,6 +43,44 @@ def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def advance(index: Sequence[jax.Array], coordinate: jax.Array, stride: int) -> list[jax.Array]:
+    """`index + coordinate * stride`. Indices are a low and a high word, as JAX may lack 64 bits."""
+    stride_high, stride_low = (jnp.asarray(word, jnp.uint32) for word in divmod(stride, _WORD))
+    term = coordinate * stride_low
+    low = index[0] + term
+    carry = _multiply_high(coordinate, stride_low) + (low < term).astype(jnp.uint32)
+    return [low, index[1] + coordinate * stride_high + carry]
+
+
+def _kept_bits(
+    shape: Sequence[int],
+    strides: Sequence[int],
+    rate: jax.Array,
+    key: Sequence[jax.Array],
+    index: Sequence[jax.Array],
+) -> tuple[jax.Array, jax.Array]:
+    """For each element, a bit for each of the four that share its counter; and its own place."""
+    for axis, stride in enumerate(strides, len(shape) - len(strides)):
+        sizes = [size if i == axis else 1 for i, size in enumerate(shape)]
+        index = advance(index, lax.broadcasted_iota(jnp.uint32, sizes, axis), stride)
+    low, high = index
+    zero = jnp.zeros_like(low)
+    words = philox(((low >> 2) | (high << 30), high >> 2, zero, zero), key)
+    rate = rate.astype(jnp.float32)
+    threshold = (jnp.where((rate > 0) & (rate < 1), rate, 0) * float(_WORD)).astype(jnp.uint32)
+    bits = sum(((word >= threshold).astype(jnp.uint32) << i for i, word in enumerate(words)), zero)
+    return jnp.broadcast_to(jnp.where(rate < 1, bits, 0), shape), low & 3
+
+
+def _stored(bits: jax.Array) -> jax.Array:
+    """Small integers, unchanged, but computed once however often they are read.
+
+    XLA repeats cheap operations in each reader and never a square root. `optimization_barrier`
+    does not stop it on jax 0.10.
+    """
+    return jnp.round(jnp.sqrt((bits * bits).astype(jnp.float32))).astype(jnp.uint32)
+
+
 def keep_mask(
     shape: Sequence[int],
     strides: Sequence[int],
@@ -47,23 +90,18 @@ def keep_mask(
 ) -> jax.Array:
     """Which elements dropout keeps.
 
-    An element's index is `offset`, given as its low and high word, plus its coordinates on the last
-    `len(strides)` axes times `strides`. The words are kept apart because JAX may lack 64-bit types.
+    An element's index is `offset` plus its coordinates on the last `len(strides)` axes times
+    `strides`. `offset` is where this array starts in a whole that is cut into parts of its shape.
     """
-    low, high = offset
-    for axis, stride in enumerate(strides, len(shape) - len(strides)):
-        coordinate = lax.broadcasted_iota(jnp.uint32, tuple(shape), axis)
-        stride_high, stride_low = (jnp.asarray(word, jnp.uint32) for word in divmod(stride, _WORD))
-        term = coordinate * stride_low
-        low = low + term
-        high = high + coordinate * stride_high + _multiply_high(coordinate, stride_low)
-        high = high + (low < term).astype(jnp.uint32)
-    zero = jnp.zeros_like(low)
-    words = philox(((low >> 2) | (high << 30), high >> 2, zero, zero), key)
-    odd = (low & 1) == 1
-    bits = jnp.where(
-        (low & 2) == 2, jnp.where(odd, words[3], words[2]), jnp.where(odd, words[1], words[0])
-    )
-    rate = rate.astype(jnp.float32)
-    threshold = (jnp.where((rate > 0) & (rate < 1), rate, 0) * float(_WORD)).astype(jnp.uint32)
-    return jnp.broadcast_to((bits >= threshold) & (rate < 1), tuple(shape))
+    unaligned = [axis for axis in range(-len(strides), 0) if strides[axis] % 4 != 0]
+    if len(unaligned) != 1 or strides[unaligned[0]] != 1 or shape[unaligned[0]] % 4 != 0:
+        bits, place = _kept_bits(shape, strides, rate, key, offset)
+        return (bits >> place) & 1 == 1
+
+    # Four neighbours on this axis share a counter, so a quarter of the work is enough.
+    (axis,) = unaligned
+    quarter, steps = list(shape), list(strides)
+    quarter[axis], steps[axis] = shape[axis] // 4, 4
+    bits, _ = _kept_bits(quarter, steps, rate, key, offset)
+    place = lax.broadcasted_iota(jnp.uint32, tuple(shape), axis % len(shape)) & 3
+    return (jnp.repeat(_stored(bits), 4, axis) >> place) & 1 == 1

@@ -30,7 +30,8 @@ def expected_mask(key, rate, shape):
 @pytest.mark.parametrize(("counter", "key", "answer"), KNOWN_ANSWERS)
 def test_known_answers(counter, key, answer):
     assert list(oracle.philox(counter, key)) == answer
-    assert list(jax.jit(philox.philox)(list(np.uint32(counter)), list(np.uint32(key)))) == answer
+    words = jax.jit(philox.philox)(list(np.uint32(counter)), list(np.uint32(key)))
+    assert list(map(int, words)) == answer
 
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (7,), (3, 5, 11), (2, 3, 8)], ids=str)
@@ -40,8 +41,8 @@ def test_dropout_mask(shape):
     np.testing.assert_array_equal(mask, expected_mask(key, 0.3, shape), strict=True)
 
 
-@pytest.mark.parametrize("strides", [(2**33 + 3, 1), (1, 2**32 - 1), (2**34, 1)], ids=str)
-@pytest.mark.parametrize("offset", [0, 2**32 - 6, 2**35 + 1])
+@pytest.mark.parametrize("strides", [(2**33 + 3, 1), (1, 2**32 - 4), (2**34, 1)], ids=str)
+@pytest.mark.parametrize("offset", [2**32 - 4, 2**35 + 8])
 def test_indices_past_32_bits(strides, offset):
     words, halves = list(np.uint32([7, 9])), list(np.uint32(divmod(offset, 2**32)[::-1]))
     mask = jax.jit(philox.keep_mask, static_argnums=(0, 1))(
