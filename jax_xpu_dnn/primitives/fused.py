@@ -1,7 +1,7 @@
 """A contraction with its epilogue, as one primitive.
 
-Its JVP is written with the bilinear primitives and the epilogue in plain JAX, so it needs no
-transpose rule, and a training step runs three contractions, the first one fused.
+Its JVP is written with the bilinear primitives and the epilogue in plain JAX, so a
+training step runs three contractions, the first one fused.
 """
 
 from __future__ import annotations
@@ -40,23 +40,23 @@ def _is_affine(steps: Sequence[Step], varied: Sequence[bool]) -> bool:
     )
 
 
-def _accumulator_tangent(call: Call, primals: Any, tangents: Any) -> jax.Array | None:
-    factors = list(primals[:2])
+def _unfused(call: Call, operands: Any, varied: Sequence[bool]) -> tuple[Call, list[jax.Array]]:
+    """The bare contraction and its factors, for derivatives in the `varied` ones."""
+    factors = list(operands[:2])
     real_type = accumulator_type(*(factor.dtype for factor in factors))
     for side, factor in enumerate(factors):
-        if (
-            call.zero_points
-            and factor.dtype in BYTE_TYPES
-            and bilinear.is_varied(tangents[1 - side])
-        ):
-            factors[side] = factor.astype(real_type) - primals[side + 2].astype(real_type)
+        if call.zero_points and factor.dtype in BYTE_TYPES and varied[1 - side]:
+            factors[side] = factor.astype(real_type) - operands[side + 2].astype(real_type)
     # A bf16 layer gets a bf16 cotangent, as in plain JAX, and so keeps its bf16 kernels.
     narrow = all(factor.dtype == call.out_dtype for factor in factors)
-    plain = Call(
-        call.problem, call.out_dtype if narrow else real_type, call.backend, call.precision
-    )
+    out_dtype = call.out_dtype if narrow else real_type
+    return Call(call.problem, out_dtype, call.backend, call.precision), factors
+
+
+def _accumulator_tangent(call: Call, primals: Any, tangents: Any) -> jax.Array | None:
+    plain, factors = _unfused(call, primals, [*map(bilinear.is_varied, tangents[:2])])
     dot = bilinear.product_rule(plain, factors, tangents[:2])
-    return None if dot is None else dot.astype(real_type)
+    return None if dot is None else dot.astype(accumulator_type(plain.out_dtype))
 
 
 def _chain_tangent(steps: Sequence[Step], primals: list[jax.Array], dots: list[Any]) -> Any:
@@ -114,5 +114,23 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[jax.Array], l
     ]
 
 
+def _transpose(cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:
+    """Only `jax.linear_transpose` and custom rules come here, with a chain that is linear."""
+    call = Call(**params)
+    linear = [ad.is_undefined_primal(x) for x in operands]
+
+    def unfused(unknowns: dict[int, jax.Array]) -> list[jax.Array]:
+        values = [unknowns.get(index, x) for index, x in enumerate(operands)]
+        plain, factors = _unfused(call, values, linear)
+        sums = bilinear.bind(plain, *factors).astype(accumulator_type(plain.out_dtype))
+        result = epilogue.apply(call.steps, sums, values[call.first_step_operand :])
+        return [result.astype(call.out_dtype), sums][: len(cotangents)]
+
+    unknowns = {index: x.aval for index, x in enumerate(operands) if linear[index]}
+    (found,) = jax.linear_transpose(unfused, unknowns)([*map(ad.instantiate_zeros, cotangents)])
+    return [found.get(index) for index in range(len(operands))]
+
+
 PRIMITIVE = define("fused", bind, multiple_results=True)
 ad.primitive_jvps[PRIMITIVE] = _jvp
+ad.primitive_transposes[PRIMITIVE] = _transpose

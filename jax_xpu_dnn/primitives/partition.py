@@ -6,10 +6,8 @@ import dataclasses
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
-from jax_xpu_dnn import epilogue
+from jax_xpu_dnn import epilogue, philox
 from jax_xpu_dnn.problem import FLOAT_TYPES, Call, Matmul, Pass, accumulator_type
 
 Labels = tuple[int | None, ...]
@@ -68,12 +66,6 @@ def widened(call: Call, operands: Sequence[jax.Array]) -> Call:
     return dataclasses.replace(call, out_dtype=wide)
 
 
-def _advance(offset: Sequence[jax.Array], start: jax.Array, stride: int) -> list[jax.Array]:
-    high, low = (jnp.full_like(start, word) for word in divmod(stride, 2**32))
-    total = offset[0] + start * low
-    return [total, offset[1] + start * high + lax.mulhi(start, low) + (total < offset[0])]
-
-
 def shift_dropout(
     call: Call, operands: Sequence[jax.Array], axis_from_end: int, start: jax.Array
 ) -> list[jax.Array]:
@@ -86,6 +78,6 @@ def shift_dropout(
         # The axes that `vmap` adds have no stride: each example is numbered from zero.
         if step.name == "dropout" and -axis_from_end <= len(step.index_strides):
             stride = step.index_strides[axis_from_end]
-            own[-2:] = _advance(own[-2:], start, stride)
+            own[-2:] = philox.advance(own[-2:], start, stride)
         shifted += own
     return shifted

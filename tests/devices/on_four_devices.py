@@ -8,6 +8,7 @@ JAX fixes its device count at start-up, so `test_processes.py` runs this file in
 import functools
 import re
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -291,6 +292,47 @@ def test_an_unreduced_result_is_left_to_lax():
         with xdnn.use_backend("auto"):
             y = jax.jit(lambda a, b: jax.sharding.reshard(product(a, b), P()))(*args)
     assert_close(y, values[0] @ values[1])
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+@pytest.mark.parametrize("way", ["layers", "accelerate"])
+def test_a_flax_model(way, kind):
+    def model(library):
+        layers = [
+            library.Conv(4, 3, feature_group_count=2),
+            nn.relu,
+            library.ConvTranspose(3, 2, 2),
+        ]
+        return nn.Sequential([*layers, nn.tanh, library.Dense(2)])
+
+    (x,), mesh = arrays((8, 6, 4)), make_mesh(kind)
+    shapes, tree = jax.tree.flatten(jax.eval_shape(model(nn).init, KEY(), x))
+    args = [x, *arrays(*(leaf.shape for leaf in shapes))]
+
+    def apply(library):
+        return lambda x, *params: model(library).apply(tree.unflatten(params), x)
+
+    ours = apply(xdnn.linen) if way == "layers" else xdnn.accelerate(apply(nn))
+    with jax.set_mesh(mesh):
+        results, program = run_in_place(with_gradients(ours), *place(mesh, args, P("data")))
+    assert program.count('custom_call_target="jax_xpu_dnn_') == 9
+    assert_close(results, with_gradients(apply(nn))(*args))
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_second_derivatives_through_remat_and_scan(kind):
+    def curvature(layer):
+        def loss(w, x):
+            body = jax.checkpoint(lambda x, _: (layer(x, w), None))
+            return lax.scan(body, x, length=2)[0].sum()
+
+        return jax.jit(lambda x, w: jax.jvp(lambda w: jax.grad(loss)(w, x), (w,), (w,)))
+
+    args, mesh = arrays((4, 3, 3, 2), (2, 2, 2, 2)), make_mesh(kind)
+    ours = curvature(functools.partial(convolution, post_ops="tanh"))
+    with jax.set_mesh(mesh):
+        results, _ = run_in_place(ours, *place(mesh, args, P("data")))
+    assert_close(results, curvature(lambda x, w: jnp.tanh(stock_convolution(x, w)))(*args))
 
 
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
