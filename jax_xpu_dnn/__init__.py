@@ -23,6 +23,8 @@ from jax_xpu_dnn.ops.matmul import inner_product, matmul
 from jax_xpu_dnn.ops.nc4hw import nc4hw_to_nchw, nchw_to_nc4hw
 from jax_xpu_dnn.post_ops import Binary, Dropout, Eltwise, PRelu, Sum, dropout_mask
 from jax_xpu_dnn.quantized import Quantized, quantize
+from jax_xpu_dnn.transform.report import explain
+from jax_xpu_dnn.transform.wrapper import accelerate
 
 __version__ = "0.1.0"
 
@@ -33,6 +35,7 @@ __all__ = [
     "PRelu",
     "Quantized",
     "Sum",
+    "accelerate",
     "conv_general_dilated",
     "conv_transpose",
     "convolution",
@@ -45,6 +48,7 @@ __all__ = [
     "deconvolution_output_shape",
     "dot_general",
     "dropout_mask",
+    "explain",
     "inner_product",
     "matmul",
     "nc4hw_to_nchw",

@@ -1,0 +1,76 @@
+"""Moves: operations that only reorder axes, or add and drop axes of size 1."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import jax
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from jax_xpu_dnn import compat
+from jax_xpu_dnn.transform.graph import aval
+
+# For each axis of the result, the operand's axis that it is, or None for a new one of size 1.
+# The operand's other axes have size 1.
+Move = tuple[int | None, ...]
+
+
+def identity(rank: int) -> Move:
+    return tuple(range(rank))
+
+
+def compose(first: Move, second: Move) -> Move:
+    return tuple(None if axis is None else first[axis] for axis in second)
+
+
+def invert(move: Move, operand_rank: int) -> Move:
+    return tuple(move.index(axis) if axis in move else None for axis in range(operand_rank))
+
+
+def dropping(axes: Sequence[int], rank: int) -> Move:
+    return tuple(axis for axis in range(rank) if axis not in axes)
+
+
+def of_broadcast(eqn: JaxprEqn) -> Move:
+    """The move that gives a `broadcast_in_dim`'s operand the rank of its result."""
+    return invert(tuple(eqn.params["broadcast_dimensions"]), aval(eqn.outvars[0]).ndim)
+
+
+def of(eqn: JaxprEqn) -> Move | None:
+    """The move that `eqn` is, if it is one."""
+    name = eqn.primitive.name
+    if name == "transpose":
+        return tuple(map(int, eqn.params["permutation"]))
+    if name not in ("reshape", "squeeze", "broadcast_in_dim", "reduce_sum"):
+        return None
+    operand, result = aval(eqn.invars[0]), aval(eqn.outvars[0])
+    long_axes = [axis for axis, size in enumerate(operand.shape) if size != 1]
+    if (
+        [operand.shape[axis] for axis in long_axes] != [size for size in result.shape if size != 1]
+        or compat.is_partitioned(operand)
+        or compat.is_partitioned(result)
+        or (name == "reshape" and eqn.params["dimensions"] is not None)
+    ):
+        return None
+    if name == "broadcast_in_dim":
+        return of_broadcast(eqn)
+    if name != "reshape":
+        return dropping(eqn.params["dimensions" if name == "squeeze" else "axes"], operand.ndim)
+    remaining = iter(long_axes)
+    return tuple(None if size == 1 else next(remaining) for size in result.shape)
+
+
+def apply(x: jax.Array, move: Move) -> jax.Array:
+    shape = jax.typeof(x).shape
+    kept = [axis for axis in move if axis is not None]
+    long_axes = [axis for axis in kept if shape[axis] != 1]
+    if (
+        long_axes == sorted(long_axes)
+        and shape == tuple(1 if axis is None else shape[axis] for axis in move)
+        and (move == identity(len(shape)) or not compat.is_partitioned(jax.typeof(x)))
+    ):
+        return x
+    x = lax.squeeze(x, [axis for axis in range(len(shape)) if axis not in kept])
+    x = lax.transpose(x, [sorted(kept).index(axis) for axis in kept])
+    return lax.expand_dims(x, [index for index, axis in enumerate(move) if axis is None])

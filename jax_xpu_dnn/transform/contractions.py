@@ -1,0 +1,67 @@
+"""The pass that puts our primitives in place of lax's convolutions and matmuls."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from jax_xpu_dnn import compat
+from jax_xpu_dnn.backends import selection
+from jax_xpu_dnn.ops import drop_ins
+from jax_xpu_dnn.problem import Call
+from jax_xpu_dnn.transform import gradient_forms
+from jax_xpu_dnn.transform.graph import Builder, Graph, aval
+
+DROP_INS: dict[str, Callable[..., jax.Array]] = {
+    "conv_general_dilated": drop_ins.conv_general_dilated,
+    "dot_general": drop_ins.dot_general,
+}
+
+
+def is_ours(primitive: Any) -> bool:
+    return bool(primitive.name.startswith("jax_xpu_dnn_"))
+
+
+def call_of(eqn: JaxprEqn) -> Call | None:
+    """The call, if `eqn` binds one of our primitives."""
+    return Call(**eqn.params) if is_ours(eqn.primitive) else None
+
+
+def why_lax_keeps(eqn: JaxprEqn) -> str | None:
+    lhs, rhs, result = map(aval, (*eqn.invars, *eqn.outvars))
+    return drop_ins.why_lax_keeps(lhs, rhs, result, eqn.params["precision"])
+
+
+def _with_type(wanted: Any, function: Callable[..., jax.Array], *operands: Any) -> jax.Array:
+    """The rest of the program was traced for lax's result, with its sharding and weak type."""
+    result = function(*operands)
+    given = jax.typeof(result)
+    if any(map(compat.is_partitioned, (given, wanted))) and given.sharding != wanted.sharding:
+        result = jax.sharding.reshard(result, wanted.sharding)
+    if given.weak_type != wanted.weak_type:
+        result = lax.convert_element_type_p.bind(
+            result, new_dtype=wanted.dtype, weak_type=wanted.weak_type, sharding=None
+        )
+    return result
+
+
+def replace(graph: Graph) -> Graph:
+    builder = Builder(graph)
+    for eqn in graph.eqns:
+        name = eqn.primitive.name
+        if name not in DROP_INS:
+            builder.keep(eqn)
+        elif reason := why_lax_keeps(eqn):
+            selection.require_fallback(reason)
+            builder.keep(eqn)
+        else:
+            plain = functools.partial(DROP_INS[name], **eqn.params), eqn.invars
+            function, operands = gradient_forms.recognise(graph, eqn) or plain
+            typed = functools.partial(_with_type, aval(eqn.outvars[0]), function)
+            builder.replace(eqn, typed, operands)
+    return builder.finish()

@@ -1,0 +1,143 @@
+"""A jaxpr as a flat list of equations, which the passes read and rebuild."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
+
+from jax_xpu_dnn import compat
+
+Atom = Var | Literal
+
+_KEEP_A_CONSTANT = ("broadcast_in_dim", "convert_element_type", "pvary")
+
+
+@dataclasses.dataclass(frozen=True)
+class Graph:
+    """It has no plain `jit` calls, so patterns show across them, and no dead equations."""
+
+    inputs: Sequence[Var]
+    constants: dict[Var, Any]
+    eqns: Sequence[JaxprEqn]
+    outputs: Sequence[Atom]
+
+    @classmethod
+    def of(cls, jaxpr: Any) -> Graph:
+        inputs = [Var(var.aval) for var in jaxpr.invars]
+        builder = Builder(cls(inputs, {}, [], []))
+        return builder.finish(builder.inline(jaxpr, inputs))
+
+    @functools.cached_property
+    def _producers(self) -> dict[Var, JaxprEqn]:
+        return {var: eqn for eqn in self.eqns for var in eqn.outvars}
+
+    @functools.cached_property
+    def _users(self) -> dict[Var, list[JaxprEqn | None]]:
+        users: dict[Var, list[JaxprEqn | None]] = collections.defaultdict(list)
+        for eqn in (*self.eqns, None):
+            for var in variables(self.outputs if eqn is None else eqn.invars):
+                users[var].append(eqn)
+        return users
+
+    def producer(self, atom: Atom) -> JaxprEqn | None:
+        return self._producers.get(atom) if isinstance(atom, Var) else None
+
+    def users(self, var: Var) -> list[JaxprEqn | None]:
+        """One entry for each use; None stands for the graph's caller."""
+        return self._users[var]
+
+    def scalar(self, atom: Atom) -> float | None:
+        """The value of every element, if that is one known real number."""
+        if isinstance(atom, Literal):
+            is_real = np.ndim(atom.val) == 0 and not np.iscomplexobj(atom.val)
+            return float(atom.val) if is_real else None
+        eqn = self.producer(atom)
+        if eqn is None or eqn.primitive.name not in _KEEP_A_CONSTANT:
+            return None
+        value, dtype = self.scalar(eqn.invars[0]), aval(atom).dtype
+        if value is None or not jax.dtypes.issubdtype(dtype, np.floating):
+            return None
+        return float(np.asarray(value).astype(dtype))
+
+
+class Builder:
+    """Makes a graph from another, whose equations it keeps or replaces in their order."""
+
+    def __init__(self, source: Graph) -> None:
+        self._source = source
+        self._constants = dict(source.constants)
+        self._eqns: list[JaxprEqn] = []
+        self._replaced: dict[Var, Atom] = {}
+
+    def keep(self, eqn: JaxprEqn) -> None:
+        self._eqns.append(eqn.replace(invars=_renamed(self._replaced, eqn.invars)))
+
+    def replace(
+        self, eqn: JaxprEqn, function: Callable[..., jax.Array], operands: Sequence[Atom]
+    ) -> None:
+        """Computes the one result of `eqn` as `function(*operands)`."""
+        with eqn.ctx.manager:
+            jaxpr = jax.make_jaxpr(function)(*map(aval, operands))
+        results = self.inline(jaxpr, _renamed(self._replaced, operands), eqn)
+        self._replaced[eqn.outvars[0]] = results[0]
+
+    def inline(
+        self, jaxpr: Any, operands: Sequence[Atom], caller: JaxprEqn | None = None
+    ) -> list[Atom]:
+        """Appends a copy of a jaxpr's equations, and returns its results."""
+        jaxpr, constants = compat.open_jaxpr(jaxpr)
+        names: dict[Var, Atom] = dict(zip(jaxpr.invars, operands, strict=True))
+        for var, value in zip(jaxpr.constvars, constants, strict=True):
+            names[var] = copy = Var(var.aval)
+            self._constants[copy] = value
+        for eqn in jaxpr.eqns:
+            info = eqn.source_info
+            if caller is not None:
+                info = info.replace(name_stack=caller.source_info.name_stack + info.name_stack)
+            outvars = [Var(var.aval) for var in eqn.outvars]
+            copied = eqn.replace(_renamed(names, eqn.invars), outvars, source_info=info)
+            results: Sequence[Atom] = outvars
+            if compat.is_plain_jit(eqn):
+                results = self.inline(eqn.params["jaxpr"], copied.invars, copied)
+            else:
+                self._eqns.append(copied)
+            names.update(zip(eqn.outvars, results, strict=True))
+        return _renamed(names, jaxpr.outvars)
+
+    def finish(self, outputs: Sequence[Atom] | None = None) -> Graph:
+        outputs = _renamed(self._replaced, self._source.outputs if outputs is None else outputs)
+        needed = set(variables(outputs))
+        live = []
+        for eqn in reversed(self._eqns):
+            if eqn.effects or not needed.isdisjoint(eqn.outvars):
+                live.append(eqn)
+                needed.update(variables(eqn.invars))
+        return Graph(self._source.inputs, self._constants, live[::-1], outputs)
+
+
+def aval(atom: Atom) -> Any:
+    return atom.aval
+
+
+def variables(atoms: Sequence[Atom]) -> Iterator[Var]:
+    return (atom for atom in atoms if isinstance(atom, Var))
+
+
+def _renamed(names: dict[Var, Atom], atoms: Sequence[Atom]) -> list[Atom]:
+    return [names.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
+
+
+def nested(eqn: JaxprEqn, callers: tuple[JaxprEqn, ...] = ()) -> Iterator[tuple[JaxprEqn, ...]]:
+    """`eqn` and every equation within it, each as the last of the calls that lead to it."""
+    path = (*callers, eqn)
+    yield path
+    for jaxpr in jaxprs_in_params(eqn.params):
+        for inner in jaxpr.eqns:
+            yield from nested(inner, path)

@@ -1,0 +1,143 @@
+"""Max- and min-pooling with a gradient in elementwise operations.
+
+XLA's CPU compiler turns lax's gradient, `select_and_scatter_add`, into a serial scatter. Here each
+window records which of its taps won, and each input element gathers from the windows that hold it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from jax_xpu_dnn.problem import Shape
+from jax_xpu_dnn.transform.graph import aval
+
+PRIMITIVES = ("reduce_window_max", "reduce_window_min", "select_and_scatter_add")
+
+# The program grows with the window, and a tap's index is one signed byte.
+_MAX_TAPS = 81
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pool:
+    """Each field but `largest` has an entry for every axis of the input."""
+
+    largest: bool
+    window: Shape
+    stride: Shape
+    padding: tuple[tuple[int, int], ...]
+
+    @property
+    def axes(self) -> list[int]:
+        """Those that the pool does not leave as they are."""
+        per_axis = zip(self.window, self.stride, self.padding, strict=True)
+        return [axis for axis, entry in enumerate(per_axis) if entry != (1, 1, (0, 0))]
+
+    def taps(self, x: jax.Array) -> Iterator[jax.Array]:
+        """For each tap, in row-major order, its value in every window."""
+        never_chosen = np.array(-np.inf if self.largest else np.inf, x.dtype)
+        x = lax.pad(x, never_chosen, [(low, high, 0) for low, high in self.padding])
+        for start in itertools.product(*map(range, self.window)):
+            limit = [n - k + 1 + t for n, k, t in zip(x.shape, self.window, start, strict=True)]
+            yield lax.slice(x, start, limit, self.stride)
+
+
+def _winners(pool: _Pool, x: jax.Array) -> jax.Array:
+    """The tap that lax selects in each window: the first of equals, by the same comparisons."""
+    taps = pool.taps(lax.stop_gradient(x))
+    best = next(taps)
+    winner = jnp.zeros_like(best, np.int8)
+    for index, tap in enumerate(taps, 1):
+        stays = best >= tap if pool.largest else best <= tap
+        best, winner = jnp.where(stays, best, tap), jnp.where(stays, winner, np.int8(index))
+    return winner
+
+
+def _scatter(pool: _Pool, shape: Shape, winners: jax.Array, dy: jax.Array) -> jax.Array:
+    """Sends each window's `dy` to its winner, in an input of this shape.
+
+    Each pooled axis of the padded input is split into blocks of one stride. Position `p` of block
+    `b` is tap `p + shift * stride` of window `b - shift`, for the few shifts that a window spans.
+    """
+    pooled = pool.axes
+    blocks = {i: -(-(shape[i] + pool.padding[i][0]) // pool.stride[i]) for i in pooled}
+    position_axes = [axis + 1 + index for index, axis in enumerate(pooled)]
+    rank = len(shape) + len(pooled)
+    terms = []
+    for shifts in itertools.product(*(range(-(-pool.window[i] // pool.stride[i])) for i in pooled)):
+        pads = [(0, 0, 0)] * len(shape)
+        tap, in_window = jnp.zeros((1,) * rank, np.int32), jnp.ones((1,) * rank, bool)
+        for axis, position_axis, shift in zip(pooled, position_axes, shifts, strict=True):
+            pads[axis] = (shift, blocks[axis] - dy.shape[axis] - shift, 0)
+            sizes = [pool.stride[axis] if i == position_axis else 1 for i in range(rank)]
+            offset = (
+                lax.broadcasted_iota(np.int32, sizes, position_axis) + shift * pool.stride[axis]
+            )
+            tap = tap * pool.window[axis] + offset
+            in_window &= offset < pool.window[axis]
+        won, share = (
+            lax.expand_dims(lax.pad(array, np.zeros((), array.dtype), pads), position_axes)
+            for array in (winners, dy)
+        )
+        terms.append(jnp.where(won == jnp.where(in_window, tap, -1).astype(np.int8), share, 0))
+    padded = [blocks[i] * pool.stride[i] if i in blocks else n for i, n in enumerate(shape)]
+    dx = functools.reduce(jnp.add, terms).reshape(padded)
+    start = [low for low, _ in pool.padding]
+    return lax.slice(dx, start, [low + size for low, size in zip(start, shape, strict=True)])
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _extreme(pool: _Pool, x: jax.Array) -> jax.Array:
+    return functools.reduce(lax.max if pool.largest else lax.min, pool.taps(x))
+
+
+@_extreme.defjvp
+def _extreme_jvp(
+    pool: _Pool, primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    (x,), (dx,) = primals, tangents
+    y = _extreme(pool, x)
+    # Written as a transpose, so that reverse mode transposes it back into `_scatter`.
+    scatter = functools.partial(_scatter, pool, x.shape, _winners(pool, x))
+    return y, jax.linear_transpose(scatter, y)(dx)[0]
+
+
+def replacement(eqn: JaxprEqn, operands: Sequence[jax.Array]) -> jax.Array | None:
+    """The result of `eqn`, if it is a pool or a pool's gradient that is better done here."""
+    name, params = eqn.primitive.name, eqn.params
+    if name not in PRIMITIVES or jax.default_backend() != "cpu":
+        return None
+    is_gradient = name == "select_and_scatter_add"
+    pool = _Pool(
+        params["select_prim"] is lax.ge_p if is_gradient else name == "reduce_window_max",
+        tuple(params["window_dimensions"]),
+        tuple(params["window_strides"]),
+        tuple((low, high) for low, high in params["padding"]),
+    )
+    x = jnp.asarray(operands[-1])
+    dilations = (*params.get("base_dilation", ()), *params.get("window_dilation", ()))
+    numbers = [n for i in pool.axes for n in (x.shape[i], pool.window[i], *pool.padding[i])]
+    if (
+        any(jax.export.is_symbolic_dim(n) or n < 0 for n in numbers)
+        or any(step != 1 for step in dilations)
+        or math.prod(pool.window) > _MAX_TAPS
+        or x.dtype.itemsize < 2  # Some 8-bit floats have no infinity to pad with.
+        or not jnp.issubdtype(x.dtype, jnp.floating)
+        or any(jax.typeof(x).sharding.spec[axis] is not None for axis in pool.axes)
+        or any(
+            0 in aval(atom).shape or aval(atom).weak_type for atom in (*eqn.invars, *eqn.outvars)
+        )
+    ):
+        return None
+    if is_gradient:
+        return _scatter(pool, x.shape, _winners(pool, x), jnp.asarray(operands[0]))
+    return _extreme(pool, x)

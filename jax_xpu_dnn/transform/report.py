@@ -1,0 +1,115 @@
+"""`explain`: what `accelerate` makes of each convolution and matmul, as a table."""
+
+from __future__ import annotations
+
+import dataclasses
+import html
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn
+
+from jax_xpu_dnn.backends import cpu, selection
+from jax_xpu_dnn.problem import Matmul, Shape
+from jax_xpu_dnn.transform import contractions, rewrite
+from jax_xpu_dnn.transform.graph import aval, nested
+from jax_xpu_dnn.transform.wrapper import Program
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """One operation. `shapes` has those of its two factors and of its result."""
+
+    op: str
+    shapes: tuple[Shape, ...]
+    backend: str
+    kernel: str
+    reason: str
+
+    def _cells(self) -> tuple[str, ...]:
+        lhs, rhs, result = (f"[{','.join(map(str, shape))}]" for shape in self.shapes)
+        return self.op, f"{lhs} {rhs} -> {result}", self.backend, self.kernel, self.reason
+
+
+_HEADINGS = tuple(field.name for field in dataclasses.fields(Record))
+
+
+class Report(list[Record]):
+    """A list that prints as a table."""
+
+    def __repr__(self) -> str:
+        rows = [_HEADINGS, *(record._cells() for record in self)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        rows.insert(1, tuple("-" * width for width in widths))
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(repr(self))
+
+    def _repr_html_(self) -> str:
+        def row(tag: str, cells: Sequence[str]) -> str:
+            opening = f'<{tag} style="text-align: left">'
+            return f"<tr>{''.join(f'{opening}{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+        body = "".join(row("td", record._cells()) for record in self)
+        return f"<table><thead>{row('th', _HEADINGS)}</thead><tbody>{body}</tbody></table>"
+
+
+def _target(arrays: Sequence[Any]) -> selection.Target:
+    """Where `jit` would run a program of these arguments."""
+    platform, devices = jax.default_backend(), jax.sharding.get_abstract_mesh().size
+    for array in arrays:
+        sharding = None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
+        if sharding is not None:
+            devices = max(devices, sharding.num_devices)
+        if sharding is not None and isinstance(array, jax.Array):
+            platform = next(iter(sharding.device_set)).platform
+    # JAX calls both CUDA and ROCm devices "gpu", but lowers for them by those names.
+    return selection.Target("cuda" if platform == "gpu" else platform, max(devices, 1))
+
+
+def _record(path: Sequence[JaxprEqn], target: selection.Target) -> Record | None:
+    *callers, eqn = path
+    name, call = eqn.primitive.name, contractions.call_of(eqn)
+    if call is None and name not in contractions.DROP_INS:
+        return None
+    operands = list(map(aval, eqn.invars))
+    shapes = (operands[0].shape, operands[1].shape, aval(eqn.outvars[0]).shape)
+    if call is None:
+        reasons = (*map(rewrite.why_not_entered, callers), contractions.why_lax_keeps(eqn))
+        op = "matmul" if name == "dot_general" else "convolution"
+        return Record(op, shapes, "xla", f"lax.{name}", "; ".join(filter(None, reasons)))
+
+    maps = [caller for caller in callers if caller.primitive.name == "shard_map"]
+    if maps:
+        mesh = eqn.ctx.cur_abstract_mesh
+        automatic = [size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes]
+        target = dataclasses.replace(target, devices=math.prod(automatic))
+    decision = selection.decide(call, operands, target)
+    if decision.backend != "xla":
+        kernel = cpu.kernel_name(call, operands)
+    else:
+        kernel = (
+            "lax.dot_general" if isinstance(call.problem, Matmul) else "lax.conv_general_dilated"
+        )
+    kernel = " + ".join([kernel, *(step.name for step in call.steps)])
+    return Record(call.problem.name, shapes, decision.backend, kernel, decision.reason)
+
+
+def explain(fn: Callable[..., Any]) -> Callable[..., Report]:
+    """A function of `fn`'s arguments that lists the convolutions and matmuls of `accelerate(fn)`.
+
+    Nothing is compiled or run, so `jax.ShapeDtypeStruct` may stand for an array. Each record has
+    `op`, `shapes`, `backend`, `kernel` and `reason`, and the list prints as a table.
+    """
+    program = Program(fn)
+
+    def explained(*args: Any, **kwargs: Any) -> Report:
+        jaxpr, arrays = program.trace(args, kwargs)
+        target = _target(arrays)
+        records = (_record(path, target) for eqn in jaxpr.eqns for path in nested(eqn))
+        return Report(filter(None, records))
+
+    return explained

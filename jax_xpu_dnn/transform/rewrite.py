@@ -1,0 +1,101 @@
+"""Runs the passes on a function, and on every program nested in it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, jaxpr_as_fun
+
+from jax_xpu_dnn import compat
+from jax_xpu_dnn.backends import selection
+from jax_xpu_dnn.transform import activations, contractions, fusion, layout, pooling, remat, static
+from jax_xpu_dnn.transform.graph import Graph, nested
+
+_CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
+
+# Their jaxprs can be exchanged for any of the same types. Others, such as a Pallas kernel's or a
+# reduction's, go to compilers that know nothing of our primitives.
+_CALLS = ("jit", "scan", "while", "cond", "remat2", "closed_call", "custom_linear_solve")
+
+
+def why_not_entered(eqn: JaxprEqn) -> str | None:
+    name = eqn.primitive.name
+    if name in (*_CALLS, *_CUSTOM_RULES, "shard_map"):
+        return None
+    return f"it is inside {name}, which accelerate does not enter"
+
+
+def _may_change(eqn: JaxprEqn) -> bool:
+    names = (*contractions.DROP_INS, *pooling.PRIMITIVES, *_CUSTOM_RULES)
+    return any(
+        path[-1].primitive.name in names or contractions.is_ours(path[-1].primitive)
+        for path in nested(eqn)
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Rewriter:
+    # Derivative rules are traced late, when the caller's `use_backend` block may have ended.
+    backend: str
+    fuses: bool = True
+
+    def function(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """The rewritten function. What is not an array, in or out, passes around the trace."""
+
+        def rewritten(*args: Any) -> Any:
+            skeleton, arrays = static.split(args)
+            jaxpr, (result_skeleton, _) = jax.make_jaxpr(
+                lambda *traced: static.split(original(*skeleton.fill(traced))), return_shape=True
+            )(*arrays)
+            with selection.use_backend(self.backend):
+                return result_skeleton.fill(self._run(jaxpr, *arrays))
+
+        return rewritten
+
+    def _run(self, jaxpr: Any, *arguments: Any) -> tuple[Any, ...]:
+        graph = fusion.fuse(contractions.replace(Graph.of(jaxpr)), with_steps=self.fuses)
+        return tuple(layout.evaluate(graph, arguments, self._bind))
+
+    def _parameter(self, value: Any) -> Any:
+        """An equation's parameter, with any jaxprs in it rewritten."""
+        if isinstance(value, tuple) and any(map(compat.is_jaxpr, value)):
+            parts = [self._parameter(part) for part in value]
+            return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
+        if not compat.is_jaxpr(value):
+            return value
+        types = [var.aval for var in value.invars]
+        closed = jax.make_jaxpr(functools.partial(self._run, value))(*types)
+        if closed.consts:  # Not every primitive's jaxpr may have constants, but a jit's may.
+            closed = jax.make_jaxpr(jax.jit(jaxpr_as_fun(closed)))(*types)
+        return compat.in_form_of(value, closed)
+
+    def _bind(self, eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
+        name, params = eqn.primitive.name, eqn.params
+        unfused = dataclasses.replace(self, fuses=False)
+        if (pooled := pooling.replacement(eqn, operands)) is not None:
+            return [pooled]
+        if name == "shard_map":
+            body = functools.partial(self._run, params["jaxpr"])
+            return tuple(compat.shard_map_like(eqn, body)(*operands))
+        if name in _CUSTOM_RULES and activations.known_function(eqn) is None:
+            # A JVP rule gets transposed, for which its tangents must meet only linear primitives.
+            for_rule = unfused if name == "custom_jvp_call" else self
+            return list(compat.bind_custom_call(eqn, operands, self.function, for_rule.function))
+        if name in _CALLS and _may_change(eqn):
+            # A policy chooses among the values that fusion would remove.
+            policy = params.get("policy")
+            inner = self if policy is None else unfused
+            params = {key: inner._parameter(value) for key, value in params.items()}
+            if policy is not None:
+                params["policy"] = remat.Policy(policy)
+        elif (reason := why_not_entered(eqn)) and any(
+            len(path) > 1 and path[-1].primitive.name in contractions.DROP_INS
+            for path in nested(eqn)
+        ):
+            selection.require_fallback(reason)
+        results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(params))
+        return list(results) if eqn.primitive.multiple_results else [results]
