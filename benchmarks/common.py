@@ -24,6 +24,10 @@ DTYPES = {"f32": jnp.float32, "bf16": jnp.bfloat16}
 PEERS = {"jax": "JAX", "torch": "PyTorch"}
 
 
+class NoRows(SystemExit):
+    """The filter leaves nothing of a table."""
+
+
 def parser(description: str | None, *, peers: bool = True) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description)
     result.add_argument("--rows", default="", metavar="REGEX", help="only rows whose name matches")
@@ -37,7 +41,7 @@ def parser(description: str | None, *, peers: bool = True) -> argparse.ArgumentP
 def select(rows: Sequence[Row], pattern: str) -> list[Row]:
     chosen = [row for row in rows if re.search(pattern, row.name)]
     if not chosen:
-        raise SystemExit(f"--rows {pattern!r} matches none of {', '.join(r.name for r in rows)}")
+        raise NoRows(f"--rows {pattern!r} matches none of {', '.join(r.name for r in rows)}")
     return chosen
 
 

@@ -22,6 +22,11 @@ Shape = tuple[int, ...]
 # Which of y, dx and dw a run computes.
 Wanted = tuple[bool, bool, bool]
 TRAINING: Wanted = (True, True, True)
+PASSES = {
+    "forward": (True, False, False),
+    "data": (False, True, False),
+    "weights": (False, False, True),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,12 +109,12 @@ def add_file_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--file", type=Path, default=default, help="the table of layers")
 
 
-def read(options: argparse.Namespace) -> list[Layer]:
+def read(options: argparse.Namespace, keep: Callable[[Layer], bool] | None = None) -> list[Layer]:
     layers = []
     for row in csv.DictReader(options.file.read_text().splitlines()):
         name, spatial = row.pop("name"), tuple(map(int, row.pop("spatial").split("x")))
         layers.append(Layer(name, spatial=spatial, **{key: int(n) for key, n in row.items()}))
-    return common.select(layers, options.rows)
+    return common.select(list(filter(keep, layers)), options.rows)
 
 
 def passes(forward: Callable[..., jax.Array], wanted: Wanted) -> Callable[..., list[jax.Array]]:

@@ -8,13 +8,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from benchmarks import common, timing
-from benchmarks.layer import TRAINING, Layer, Wanted, add_file_option, in_torch, passes, read
-
-_PASSES = {
-    "forward": (True, False, False),
-    "data": (False, True, False),
-    "weights": (False, False, True),
-}
+from benchmarks.layer import (
+    PASSES,
+    TRAINING,
+    Layer,
+    Wanted,
+    add_file_option,
+    in_torch,
+    passes,
+    read,
+)
 
 
 def _times(layer: Layer, wanted: Wanted, options: argparse.Namespace) -> dict[str, float]:
@@ -25,12 +28,12 @@ def _times(layer: Layer, wanted: Wanted, options: argparse.Namespace) -> dict[st
         runs["jax"] = common.compiled(passes(layer.stock, wanted), *operands)
     if "torch" in options.peers:
         runs["torch"] = in_torch(layer, operands, wanted)
-    names = [name for name, keep in zip(_PASSES, wanted, strict=True) if keep]
+    names = [name for name, keep in zip(PASSES, wanted, strict=True) if keep]
     for peer in options.peers:
         for name, ours, theirs in zip(names, runs["ours"](), runs[peer](), strict=True):
             what = f"{layer.name}, {name}, against {peer}"
             common.check_agreement(what, ours, theirs, common.tolerance(dtype))
-    return timing.measure(runs, options.seconds)
+    return timing.measure(runs, options.seconds, warm=bool(options.peers))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -40,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--passes", action="store_true", help="time each pass alone instead")
     options = parser.parse_args(argv)
     dtype = common.DTYPES[options.dtype]
-    parts = {f" {name}": own for name, own in _PASSES.items()} if options.passes else {"": TRAINING}
+    parts = {f" {name}": own for name, own in PASSES.items()} if options.passes else {"": TRAINING}
     rows = {x.name + part: (x, own) for x in read(options) for part, own in parts.items()}
 
     what = "Each pass" if options.passes else "Forward plus both gradients"

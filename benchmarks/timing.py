@@ -42,13 +42,15 @@ def _turn(run: Run, seconds: float) -> list[float]:
     return times[1:] or times
 
 
-def measure(contenders: Mapping[str, Run], seconds: float = 1.0) -> dict[str, float]:
-    """Each contender's median seconds per call, after a call to warm up.
+def measure(
+    contenders: Mapping[str, Run], seconds: float = 1.0, *, warm: bool = False
+) -> dict[str, float]:
+    """Each contender's median seconds per call, after a first call unless all are `warm`.
 
     They take turns, so a change in the machine's load reaches all. Each runs for about `seconds`;
     one whose single calls are long sits out the later rounds.
     """
-    for run in contenders.values():
+    for run in () if warm else contenders.values():
         _once(run)
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(_ROUNDS):
@@ -64,8 +66,8 @@ def fastest(variants: Sequence[Run]) -> Run:
         return variants[0]
 
     def trial(run: Run) -> float:
-        _once(run)
-        return min(_turn(run, 0.05))
+        first = _once(run)
+        return first if first > 1 else min(_turn(run, 0.05))
 
     return min(variants, key=trial)
 

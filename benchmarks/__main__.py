@@ -1,0 +1,31 @@
+"""Every table of layers and matrix products. Each also runs alone, with more options."""
+
+from __future__ import annotations
+
+import sys
+
+from benchmarks import common, fused, int8, layers, matmul, memory
+
+
+def main() -> None:
+    options = common.parser(__doc__).parse_args()
+    shared = ["--rows", options.rows, "--backend", options.backend, f"--seconds={options.seconds}"]
+    peers = ["--peers", *options.peers]
+    tables = [
+        (layers.main, peers),
+        (layers.main, [*peers, "--dtype", "bf16"]),
+        (int8.main, []),
+        (fused.main, []),
+        (matmul.main, peers),
+    ]
+    if sys.platform == "linux":
+        tables.append((memory.main, []))
+    for table, own in tables:
+        try:
+            table(shared + own)
+        except common.NoRows as skipped:
+            print(f"\n{table.__module__} is left out: {skipped}")
+
+
+if __name__ == "__main__":
+    main()
