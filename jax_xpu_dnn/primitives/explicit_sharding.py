@@ -97,8 +97,10 @@ def _bind_per_shard(bind: Bind, call: Call, *operands: jax.Array) -> list[jax.Ar
     def spec(labels: partition.Labels) -> PartitionSpec:
         return PartitionSpec(*map(assigned.get, labels))
 
-    if mesh.manual_axes or not assigned:
-        # JAX cannot lower the gradient of every nested `shard_map`, so this one gathers.
+    # These gather: JAX fails on the gradients of some nested `shard_map`s, and jaxlib crashes when
+    # it fills in the sizes of an exported one.
+    symbolic = any(jax.export.is_symbolic_dim(size) for x in operands for size in x.shape)
+    if mesh.manual_axes or symbolic or not assigned:
         whole = bind(call, *_vary_alike([*map(replicated, operands)]))
         return [reshard(x, NamedSharding(mesh, spec(axes.result))) for x in whole]
     specs = tuple(map(spec, axes.operands))
