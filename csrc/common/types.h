@@ -1,0 +1,54 @@
+// Number types, and the integer helpers that every backend uses.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+// Shared code is always inlined: a copy compiled for one instruction set must never be the one that
+// the linker keeps for all.
+#define XDNN_INLINE __attribute__((always_inline)) inline
+
+namespace xdnn {
+
+using Index = std::int64_t;
+using Byte = unsigned char;
+
+enum class DType { kF32, kF64, kBF16, kF16, kI8, kU8, kI16, kI32, kU32 };
+
+XDNN_INLINE constexpr Index size_of(DType type) {
+  switch (type) {
+    case DType::kF64:
+      return 8;
+    case DType::kBF16:
+    case DType::kF16:
+    case DType::kI16:
+      return 2;
+    case DType::kI8:
+    case DType::kU8:
+      return 1;
+    default:
+      return 4;
+  }
+}
+
+XDNN_INLINE constexpr bool is_byte(DType type) { return size_of(type) == 1; }
+
+XDNN_INLINE constexpr bool is_float(DType type) {
+  return type == DType::kF32 || type == DType::kF64 || type == DType::kBF16 || type == DType::kF16;
+}
+
+XDNN_INLINE constexpr Index smaller(Index a, Index b) { return a < b ? a : b; }
+XDNN_INLINE constexpr Index larger(Index a, Index b) { return a > b ? a : b; }
+
+// For a positive `b` and any `a`.
+XDNN_INLINE constexpr Index floor_div(Index a, Index b) { return a / b - (a % b < 0); }
+XDNN_INLINE constexpr Index ceil_div(Index a, Index b) { return a / b + (a % b > 0); }
+XDNN_INLINE constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+// The size, a multiple of `step`, that cuts `total` into the fewest even pieces of at most `limit`.
+XDNN_INLINE constexpr Index even_piece(Index total, Index limit, Index step = 1) {
+  const Index steps = larger(ceil_div(total, step), 1);
+  return ceil_div(steps, ceil_div(steps, larger(limit / step, 1))) * step;
+}
+
+}  // namespace xdnn

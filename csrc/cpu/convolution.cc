@@ -1,0 +1,322 @@
+// Direct convolution and its data gradient. Rows of A are output pixels, the depth is taps times
+// channels, and B is the weights, which each thread packs for itself and keeps while it can.
+#include <cstring>
+
+#include "cpu/isa.h"
+#include "cpu/operations.h"
+#include "cpu/regions.h"
+
+namespace xdnn::cpu {
+namespace {
+
+// A unit is a block of columns of one group in one phase. A task takes a box of pixels through a
+// bundle of consecutive units, whose packed weights fit the cache together.
+struct Plan {
+  explicit Plan(const Convolution& problem)
+      : problem(problem),
+        isa(current_isa()),
+        largest(largest_phase(problem)),
+        phases(phase_count(problem)),
+        fan_in(problem.pass == Pass::kData ? problem.features : problem.channels),
+        fan_out(problem.pass == Pass::kData ? problem.channels : problem.features),
+        depthwise(fan_in > 0 && runs_depthwise(*isa.routines, problem.groups, fan_in, fan_out)),
+        groups(depthwise ? 1 : problem.groups),
+        columns(depthwise ? problem.groups * fan_out : fan_out),
+        kernel(choose_microkernel(isa, problem, {largest.taps() * fan_in, columns, line_values(), depthwise})),
+        // Zero points are taken out with the sum of all taps, and runs of rows cannot skip any.
+        trim(kernel.a_type != DType::kU8 && kernel.row_run == 1) {
+    const Index step = kernel.depth_step;
+    unrolled = 4 * round_up(line_values(), step) < 3 * largest.axes[2].taps * round_up(fan_in, step);
+    tap_depth = unrolled ? fan_in : round_up(fan_in, step);
+    const Blocking blocking = Blocking::of(kernel, depth(largest), columns);
+    chunk_depth = blocking.depth;
+    column_step = depthwise ? kMaxVectorBytes / 4 * fan_out : kernel.columns;
+    block_columns = even_piece(columns, blocking.columns, column_step);
+
+    images = problem.batch;
+    int axis = problem.outer_rank;
+    for (; axis > 0 && problem.rhs.shape[axis - 1] == 1; --axis) images *= problem.result.shape[axis - 1];
+    weight_sets = problem.result.elements() / problem.result.elements(axis);
+    weight_offsets = IndexMap(problem.result.shape, axis, problem.rhs);
+    weight_zero_offsets = IndexMap(problem.result.shape, axis, problem.rhs_zero);
+  }
+
+  Index line_values() const { return largest.axes[2].taps * fan_in; }
+  Index line_depth(const Phase& phase) const { return round_up(phase.axes[2].taps * tap_depth, kernel.depth_step); }
+  Index depth(const Phase& phase) const { return phase.axes[0].taps * phase.axes[1].taps * line_depth(phase); }
+  Index column_blocks() const { return ceil_div(columns, block_columns); }
+  Index units() const { return phases * groups * column_blocks(); }
+  Index unit_bytes() const { return Panels(kernel, chunk_depth, smaller(block_columns, columns)).bytes(); }
+  bool chunked() const { return depth(largest) > chunk_depth; }
+
+  PixelFormat format(const Phase& phase, Index block) const {
+    const bool readable = problem.lhs.type == kernel.a_type && kernel.row_run == 1 && (trim || !phase.has_padding());
+    if (depthwise) {
+      PixelFormat format = depthwise_format(kernel, block, fan_in, fan_out);
+      format.in_place = readable && fan_in * fan_out == 1 && columns % kernel.column_step == 0;
+      return format;
+    }
+    // A narrow group is better read from a compact copy.
+    const bool wide = groups == 1 || fan_in * size_of(kernel.a_type) >= 128;
+    return {.type = kernel.a_type,
+            .channels = fan_in,
+            .pitch = tap_depth,
+            .in_place = readable && wide && fan_in % kernel.depth_step == 0,
+            .line_pitch = unrolled ? line_depth(phase) : 0};
+  }
+
+  // Chooses the boxes and bundles. Neither changes the order of any sum.
+  BoxGrid divide(const Threads& threads) {
+    const Index all_pixels = BoxGrid(images, largest, INT32_MAX).box(0).pixels();
+    const auto fit_bundle = [&] { return chunked() ? 1 : even_piece(units(), cache_bytes() / 2 / unit_bytes()); };
+    bundle = fit_bundle();
+    Index pixels = smaller(all_pixels, 1024);
+    if (bundle > 1 || depthwise) {
+      // The box is read more than once, so it should stay in the cache.
+      const Index pixel_bytes = (fan_in + fan_out) * problem.groups * size_of(problem.lhs.type);
+      pixels = smaller(pixels, larger(cache_bytes() / 2 / pixel_bytes, 32 * kernel.rows));
+    }
+    while (true) {
+      const BoxGrid grid = fitting_boxes(images, largest, format(largest, smaller(block_columns, columns)), pixels, cache_bytes() / 2);
+      if (weight_sets * ceil_div(units(), bundle) * grid.count() >= threads.wanted_tasks()) return grid;
+      // Threads that share pixels repeat no packing, so with few pixels the columns are cut first.
+      const Index share = all_pixels / threads.count;
+      const bool cut_columns = chunked() ? pixels < 8 * block_columns : share < 4 * block_columns * bundle;
+      if (cut_columns && bundle > 1) {
+        bundle = ceil_div(bundle, 2);
+      } else if (cut_columns && block_columns > larger(column_step, 32)) {
+        block_columns = round_up(block_columns / 2, column_step);
+      } else if (pixels > 4 * kernel.rows) {
+        pixels = ceil_div(grid.box(0).pixels(), 2);
+      } else {
+        return grid;
+      }
+    }
+  }
+
+  const Convolution& problem;
+  const Isa& isa;
+  const Phase largest;
+  const Index phases;
+  const Index fan_in, fan_out;  // Channels read and written by a group.
+  const bool depthwise;
+  const Index groups, columns;  // The depthwise form has one group with all columns.
+  const Microkernel& kernel;
+  const bool trim;
+  bool unrolled;    // See PixelFormat::line_pitch.
+  Index tap_depth;  // The channels of a tap, padded.
+  Index chunk_depth, column_step, block_columns, bundle = 1;
+  Index images, weight_sets;  // Consecutive `images` share their weights.
+  IndexMap weight_offsets, weight_zero_offsets;
+};
+
+struct Unit {
+  Index phase, group, column, columns;
+};
+
+class Worker {
+ public:
+  Worker(const Plan& plan, const Images& images, const Output& output)
+      : plan_(plan),
+        kernel_(plan.kernel),
+        images_(images),
+        output_(output),
+        window_(*plan.isa.routines, images),
+        packer_(*plan.isa.routines),
+        multiplier_(plan.kernel) {}
+
+  void run(Index weight_set, Index bundle, const Box& box) {
+    const Index first = bundle * plan_.bundle, end = smaller(first + plan_.bundle, plan_.units());
+    const Index weight_bytes = plan_.unit_bytes();
+    const Index slot_bytes = weight_bytes + multiplier_.column_sum_bytes(plan_.block_columns);
+    Byte* slot = weights_.reserve(plan_.bundle * slot_bytes);
+    const bool packed = !plan_.chunked() && packed_ == std::pair(weight_set, bundle);
+    packed_ = {weight_set, bundle};
+    Unit previous = {-1, -1, 0, 0};
+    for (Index index = first; index < end; ++index, slot += slot_bytes) {
+      Digits digits(index);
+      Unit unit;
+      unit.column = digits.take(plan_.column_blocks()) * plan_.block_columns;
+      unit.columns = smaller(plan_.columns - unit.column, plan_.block_columns);
+      unit.group = digits.take(plan_.groups);
+      unit.phase = digits.rest();
+      prepare_rows(unit, previous, box);
+      previous = unit;
+      if (!regions_.starts.empty() || !packed) multiply(unit, weight_set, slot, slot + weight_bytes, packed);
+    }
+  }
+
+ private:
+  void prepare_rows(const Unit& unit, const Unit& previous, const Box& whole_box) {
+    const bool moved = unit.phase != previous.phase || plan_.depthwise;
+    if (unit.phase != previous.phase) phase_ = make_phase(plan_.problem, unit.phase);
+    const Box box = whole_box.clipped_to(phase_);
+    if (box.pixels() == 0) return regions_.clear();
+    if (moved) {
+      format_ = plan_.format(phase_, unit.columns);
+      window_.lay_out(phase_, box, format_, kernel_.row_run);
+      regions_.arrange(phase_, box, window_, kernel_.row_run, plan_.trim);
+    }
+    if (!moved && unit.group == previous.group) return;
+    const Index channel = (plan_.depthwise ? unit.column / plan_.fan_out : unit.group) * plan_.fan_in;
+    base_ = window_.fill(channel);
+    if (kernel_.a_type != DType::kU8) return;
+    const auto& [depth, height, width] = phase_.axes;
+    const Index image_rows = depth.result_size * height.result_size * width.result_size;
+    zeros_.clear();
+    Index image_end = 0;
+    std::int32_t zero = 0;
+    for (const Index row : regions_.result_rows) {
+      if (row >= image_end) {
+        image_end = (row / image_rows + 1) * image_rows;
+        zero = unsigned_zero(images_.image(row / image_rows).at(0, channel));
+      }
+      zeros_.push_back(zero);
+    }
+  }
+
+  // Calls `visit(z, y, x, k, channels)` for those of `taps` that have channels in the chunk; `k` is
+  // the place of the first such channel in it.
+  template <class Visit>
+  void for_taps(const std::array<Interval, kSpatialAxes>& taps, Interval chunk, Index channels, Index line_channels, Visit visit) const {
+    const Index line_depth = plan_.line_depth(phase_);
+    for (Index z = taps[0].first; z < taps[0].end; ++z) {
+      for (Index y = taps[1].first; y < taps[1].end; ++y) {
+        const Index line = (z * phase_.axes[1].taps + y) * line_depth;
+        if (line >= chunk.end || line + line_depth <= chunk.first) continue;
+        for (Index x = taps[2].first; x < taps[2].end; ++x) {
+          const Index start = line + x * plan_.tap_depth;
+          const Index end = line_channels ? line + line_channels : start + channels;
+          const Interval own = {larger(start, chunk.first), smaller(end, chunk.end)};
+          if (own.size() > 0) visit(z, y, x, own.first - chunk.first, Interval{own.first - start, own.end - start});
+          if (line_channels) break;
+        }
+      }
+    }
+  }
+
+  void list_blocks(const Region& region, Interval chunk, const Panels& panels) {
+    blocks_.clear();
+    const Index size = size_of(kernel_.a_type), plane = format_.pitch / format_.fan_in * size;
+    auto taps = region.taps;
+    // An unrolled line is one block, padding and all.
+    if (plan_.unrolled) taps[2] = {0, phase_.axes[2].taps};
+    for_taps(taps, chunk, plan_.tap_depth, format_.line_pitch, [&](Index z, Index y, Index x, Index k, Interval channels) {
+      const Index tap = window_.tap_offset(z, y, x);
+      if (plan_.depthwise) {
+        for (Index c = channels.first; c < channels.end; ++c) blocks_.push_back({tap + c * plane, k++ * panels.row_stride, 1});
+        return;
+      }
+      const Block block = {tap + channels.first * size, panels.offset(k), channels.size()};
+      Block* last = blocks_.empty() ? nullptr : &blocks_.back();
+      if (last && last->a + last->depth * size == block.a && last->b + panels.offset(last->depth) == block.b) {
+        last->depth += block.depth;
+      } else {
+        blocks_.push_back(block);
+      }
+    });
+  }
+
+  // One tap of one group: rows are the channels read, and columns those written.
+  Matrix tap_weights(Index weight_set, Index tap, Index group) const {
+    const Convolution& problem = plan_.problem;
+    const Array &w = problem.rhs, &zero = problem.rhs_zero;
+    const Index features = w.shape.back();
+    Matrix all = {w.data, w.type, features, 1, reinterpret_cast<const std::int32_t*>(zero.data), zero.stride(w.rank() - 2), zero.stride(w.rank() - 1)};
+    all.data += (plan_.weight_offsets(weight_set) + tap * problem.channels * features) * size_of(w.type);
+    if (all.zero) all.zero += plan_.weight_zero_offsets(weight_set);
+    const Matrix own = all.at(0, group * problem.features);
+    return problem.pass == Pass::kData ? own.transposed() : own;
+  }
+
+  void pack_depthwise(const Panels& panels, Index k, Index weight_set, Index tap, const Unit& unit, Interval channels) {
+    const Index fan_out = plan_.fan_out, first = unit.column / fan_out;
+    // The columns of all groups lie at one stride, except in a data gradient with several of each.
+    const bool even = plan_.problem.pass == Pass::kForward || fan_out == 1;
+    const Index columns = even ? unit.columns : fan_out;
+    for (Index n = 0; n < unit.columns; n += columns) {
+      Matrix weights = tap_weights(weight_set, tap, first + n / fan_out).at(channels.first, 0);
+      if (even && plan_.problem.pass == Pass::kData) {
+        weights.column_stride = plan_.fan_in;
+        weights.zero_column_stride = plan_.fan_in * weights.zero_row_stride;
+      }
+      const Rows to = {panels.data + panels.offset(k) + n * size_of(kernel_.b_type), panels.row_stride};
+      packer_.gather(to, kernel_.b_type, weights, channels.size(), columns);
+    }
+  }
+
+  void pack(const Panels& panels, Interval chunk, const Unit& unit, Index weight_set) {
+    if (plan_.depth(phase_) != phase_.taps() * plan_.fan_in) std::memset(panels.data, 0, panels.bytes());
+    const auto& axes = phase_.axes;
+    const std::array all = {Interval{0, axes[0].taps}, Interval{0, axes[1].taps}, Interval{0, axes[2].taps}};
+    for_taps(all, chunk, plan_.fan_in, 0, [&](Index z, Index y, Index x, Index k, Interval channels) {
+      const Index coordinates[] = {z, y, x};
+      Index tap = 0;
+      for (int i = 0; i < kSpatialAxes; ++i) tap = tap * axes[i].weight_size + axes[i].weight_start + coordinates[i] * axes[i].weight_step;
+      if (plan_.depthwise) return pack_depthwise(panels, k, weight_set, tap, unit, channels);
+      const Matrix weights = tap_weights(weight_set, tap, unit.group);
+      packer_.pack(panels, kernel_.b_type, k, weights.at(channels.first, unit.column), channels.size());
+    });
+  }
+
+  void multiply(const Unit& unit, Index weight_set, Byte* weights, Byte* column_sums, bool packed) {
+    const Index depth = plan_.depth(phase_), row_run = kernel_.row_run;
+    const bool bytes = kernel_.a_type == DType::kU8;
+    if (depth > plan_.chunk_depth) multiplier_.begin(Index(regions_.result_rows.size()), unit.columns);
+    for (Index k = 0; k == 0 || k < depth; k += plan_.chunk_depth) {
+      const Interval range = {k, smaller(k + plan_.chunk_depth, depth)};
+      const Chunk chunk = {k == 0, range.end == depth};
+      Panels panels(kernel_, range.size(), unit.columns);
+      panels.data = weights;
+      if (!packed) pack(panels, range, unit, weight_set);
+      if (!packed && bytes) multiplier_.sum_columns(panels, chunk, column_sums);
+      for (const Region& region : regions_.regions) {
+        list_blocks(region, range, panels);
+        const Index slot = region.runs.first * row_run;
+        const RowSet rows = {base_, std::span(regions_.starts).subspan(region.runs.first, region.runs.size()), window_.step(2)};
+        const Destination destination = {regions_.result_rows.data() + slot, unit.group * plan_.columns + unit.column, bytes ? zeros_.data() + slot : nullptr, reinterpret_cast<std::int32_t*>(column_sums), slot};
+        multiplier_.multiply(rows, panels, blocks_, chunk, output_, destination);
+      }
+    }
+  }
+
+  const Plan& plan_;
+  const Microkernel& kernel_;
+  const Images& images_;
+  const Output& output_;
+  Window window_;
+  Packer packer_;
+  Multiplier multiplier_;
+  Scratch weights_;
+  std::pair<Index, Index> packed_ = {-1, -1};  // The weight set and bundle in `weights_`.
+  Phase phase_;
+  PixelFormat format_;
+  Regions regions_;
+  const Byte* base_ = nullptr;
+  std::vector<std::int32_t> zeros_;
+  std::vector<Block> blocks_;
+};
+
+}  // namespace
+
+void convolve(const Convolution& problem, const Threads& all_threads) {
+  Plan plan(problem);
+  // A value that is read or written costs about as much as several multiply-adds.
+  const Threads threads = all_threads.for_work(double(problem.result.elements()) * double(plan.largest.taps() * plan.fan_in + 16));
+  const BoxGrid grid = plan.divide(threads);
+  const Images images(problem, problem.lhs, problem.lhs_zero);
+  const Output output(*plan.isa.routines, problem, problem.result.rank() - 1);
+  const Index boxes = grid.count(), bundles = ceil_div(plan.units(), plan.bundle);
+  run_tasks(threads, plan.weight_sets * bundles * boxes, [&](TaskQueue& queue) {
+    Worker worker(plan, images, output);
+    while (const auto task = queue.next()) {
+      Digits digits(*task);
+      const Index box = digits.take(boxes), bundle = digits.take(bundles), set = digits.rest();
+      worker.run(set, bundle, grid.box(box, set * plan.images));
+    }
+  });
+}
+
+std::string convolve_kernel(const Convolution& problem) { return Plan(problem).kernel.name; }
+
+}  // namespace xdnn::cpu

@@ -1,0 +1,211 @@
+// Vector conversions between the stored types and those that arithmetic is done in.
+#pragma once
+
+#include "cpu/kernels/vector.h"
+
+namespace xdnn::cpu {
+namespace {
+
+template <DType Type>
+using TypeTag = std::integral_constant<DType, Type>;
+
+// Calls `body` with one of the types that users' arrays have, as a compile-time constant.
+template <class Body>
+XDNN_INLINE void with_type(DType type, Body body) {
+  switch (type) {
+    case DType::kF64:
+      return body(TypeTag<DType::kF64>{});
+    case DType::kBF16:
+      return body(TypeTag<DType::kBF16>{});
+    case DType::kF16:
+      return body(TypeTag<DType::kF16>{});
+    case DType::kI8:
+      return body(TypeTag<DType::kI8>{});
+    case DType::kU8:
+      return body(TypeTag<DType::kU8>{});
+    case DType::kI32:
+      return body(TypeTag<DType::kI32>{});
+    default:
+      return body(TypeTag<DType::kF32>{});
+  }
+}
+
+constexpr int kWordLanes = kLanes<float>;
+using Halves = Vector<std::uint16_t, kWordLanes>;
+
+// GCC splits a widening __builtin_convertvector into halves or scalars, so x86 gets intrinsics.
+template <class T>
+XDNN_INLINE Ints widen(Vector<T, kWordLanes> narrow) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 2) {
+    return Ints(_mm512_cvtepu16_epi32(__m256i(narrow)));
+  } else {
+    return Ints(std::is_signed_v<T> ? _mm512_cvtepi8_epi32(__m128i(narrow))
+                                    : _mm512_cvtepu8_epi32(__m128i(narrow)));
+  }
+#elif defined(__AVX2__)
+  if constexpr (sizeof(T) == 2) {
+    return Ints(_mm256_cvtepu16_epi32(__m128i(narrow)));
+  } else {
+    const __m128i bytes = _mm_cvtsi64_si128(bits_as<long long>(narrow));
+    return Ints(std::is_signed_v<T> ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
+  }
+#else
+  return __builtin_convertvector(narrow, Ints);
+#endif
+}
+
+// For values that fit T.
+template <class T>
+XDNN_INLINE Vector<T, kWordLanes> narrow(Ints wide) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m128i low = _mm256_castsi256_si128(__m256i(wide));
+  const __m128i high = _mm256_extracti128_si256(__m256i(wide), 1);
+  __m128i packed = std::is_signed_v<T> ? _mm_packs_epi32(low, high) : _mm_packus_epi32(low, high);
+  if constexpr (sizeof(T) == 1) {
+    packed = std::is_signed_v<T> ? _mm_packs_epi16(packed, packed) : _mm_packus_epi16(packed, packed);
+  }
+  return load<Vector<T, kWordLanes>>(&packed);
+#else
+  return __builtin_convertvector(wide, Vector<T, kWordLanes>);
+#endif
+}
+
+XDNN_INLINE Floats from_f16(Halves halves) {
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps(__m256i(halves));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(__m128i(halves));
+#else
+  const Ints bits = widen<std::uint16_t>(halves), magnitude = bits & 0x7fff;
+  const Ints normal = (magnitude << 13) + (112 << 23);
+  const Ints subnormal = Ints(__builtin_convertvector(magnitude, Floats) * 0x1p-24f);
+  const Ints value = magnitude < 0x400 ? subnormal : magnitude < 0x7c00 ? normal : normal | 0x7f800000;
+  return Floats(Words(value) | Words(bits & 0x8000) << 16);
+#endif
+}
+
+XDNN_INLINE Halves to_f16(Floats v) {
+#if defined(__AVX512F__)
+  return Halves(_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+  return Halves(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+#else
+  const Words magnitude = Words(v) & 0x7fffffff;
+  const Words normal = (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  // Adding 1/2 leaves the multiples of 2^-24 in the low bits, rounded.
+  const Words subnormal = Words(Floats(magnitude) + 0.5f) - Words(splat(0.5f));
+  const Words special = v != v ? splat(0x7e00u) : splat(0x7c00u);
+  const Words value = magnitude < (113 << 23) ? subnormal : magnitude < (143 << 23) ? normal : special;
+  return narrow<std::uint16_t>(Ints(value | (Words(v) >> 16 & 0x8000)));
+#endif
+}
+
+XDNN_INLINE Halves to_bf16(Floats v) {
+  const Words bits = Words(v);
+  const Words rounded = v != v ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1);
+  return narrow<std::uint16_t>(Ints(rounded >> 16));
+}
+
+// Half to even.
+template <class Real, class V = Vector<Real>>
+XDNN_INLINE V round_to_integer(V v) {
+  const V unit = splat<Real>(sizeof(Real) == 4 ? 0x1p23 : 0x1p52);
+  const V shift = v < 0 ? -unit : unit;
+  return (v < unit) & (v > -unit) ? (v + shift) - shift : v;
+}
+
+template <DType Type>
+XDNN_INLINE Ints load_integers(const Byte* from, Index count) {
+  using T = std::conditional_t<Type == DType::kI8, std::int8_t, std::uint8_t>;
+  if constexpr (Type == DType::kI32) return load_first<Ints>(from, count * 4);
+  return widen<T>(load_first<Vector<T, kWordLanes>>(from, count));
+}
+
+// `count` values, at most a vector of Real; the other lanes are zero.
+template <class Real, DType Type>
+XDNN_INLINE Vector<Real> load_as(const Byte* from, Index count) {
+  using V = Vector<Real>;
+  if constexpr (std::is_integral_v<Real>) {
+    return load_integers<Type>(from, count);
+  } else if constexpr (size_of(Type) == sizeof(Real) && is_float(Type)) {
+    return load_first<V>(from, count * sizeof(Real));
+  } else if constexpr (sizeof(Real) == 8) {
+    V wide;
+    if constexpr (Type == DType::kI32) {
+      const Ints values = load_integers<Type>(from, count);
+      for (int lane = 0; lane < kLanes<Real>; ++lane) wide[lane] = values[lane];
+    } else {
+      const Floats values = load_as<float, Type>(from, count);
+      for (int lane = 0; lane < kLanes<Real>; ++lane) wide[lane] = values[lane];
+    }
+    return wide;
+  } else if constexpr (Type == DType::kF64) {
+    V values = {};
+    for (int lane = 0; lane < count; ++lane) values[lane] = float(load<double>(from + 8 * lane));
+    return values;
+  } else if constexpr (Type == DType::kBF16) {
+    return V(Words(widen<std::uint16_t>(load_first<Halves>(from, count * 2))) << 16);
+  } else if constexpr (Type == DType::kF16) {
+    return from_f16(load_first<Halves>(from, count * 2));
+  } else {
+    return __builtin_convertvector(load_integers<Type>(from, count), V);
+  }
+}
+
+// Rounds to odd, so that a second rounding to a narrower type gives what a single one would.
+XDNN_INLINE float to_odd_float(double value) {
+  const float nearest = float(value);
+  const auto bits = bits_as<std::uint32_t>(nearest);
+  if (double(nearest) == value || value != value || bits & 1) return nearest;
+  return bits_as<float>(__builtin_fabs(double(nearest)) > __builtin_fabs(value) ? bits - 1 : bits + 1);
+}
+
+// Rounds once. To an integer type it saturates, and NaN gives 0.
+template <class Real, DType Type>
+XDNN_INLINE void store_as(Byte* to, Vector<Real> v, Index count) {
+  if constexpr (size_of(Type) == sizeof(Real) && is_float(Type)) {
+    store_first(to, v, count * sizeof(Real));
+  } else if constexpr (Type == DType::kF64) {
+    for (int lane = 0; lane < count; ++lane) store(to + 8 * lane, double(v[lane]));
+  } else if constexpr (Type == DType::kI32) {
+    v = round_to_integer<Real>(v);
+    for (int lane = 0; lane < count; ++lane) {
+      const double x = v[lane] == v[lane] ? double(v[lane]) : 0;
+      store(to + 4 * lane, x >= 0x1p31 ? INT32_MAX : x <= -0x1p31 ? INT32_MIN : std::int32_t(x));
+    }
+  } else if constexpr (sizeof(Real) == 8) {
+    Floats values = {};
+    for (int lane = 0; lane < kLanes<Real>; ++lane) {
+      values[lane] = Type == DType::kF32 ? float(v[lane]) : to_odd_float(v[lane]);
+    }
+    store_as<float, Type>(to, values, count);
+  } else if constexpr (is_float(Type)) {
+    store_first(to, Type == DType::kBF16 ? to_bf16(v) : to_f16(v), count * 2);
+  } else {
+    using T = std::conditional_t<Type == DType::kI8, std::int8_t, std::uint8_t>;
+    const Floats low = splat(Type == DType::kI8 ? -128.f : 0.f), high = low + 255;
+    v = v != v ? Floats{} : v < low ? low : v > high ? high : v;
+    // Adding 1.5 * 2^23 leaves the rounded integer in the low bits.
+    const Floats shift = splat(0x1.8p23f);
+    store_first(to, narrow<T>(Ints(v + shift) - Ints(shift)), count);
+  }
+}
+
+// The zero points of `count` neighbouring columns, starting at the matrix's origin.
+template <class Real>
+XDNN_INLINE Vector<Real> load_zeros(const Matrix& matrix, Index count) {
+  if (!matrix.zero) return Vector<Real>{};
+  if (matrix.zero_column_stride == 0) return splat(Real(*matrix.zero));
+  if (matrix.zero_column_stride == 1) {
+    return load_as<Real, DType::kI32>(reinterpret_cast<const Byte*>(matrix.zero), count);
+  }
+  Vector<Real> zeros = {};
+  for (int lane = 0; lane < count; ++lane) {
+    zeros[lane] = Real(matrix.zero[lane * matrix.zero_column_stride]);
+  }
+  return zeros;
+}
+
+}  // namespace
+}  // namespace xdnn::cpu

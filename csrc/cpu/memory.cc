@@ -1,0 +1,66 @@
+#include "cpu/memory.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <array>
+#include <new>
+
+#include "cpu/kernels/contract.h"
+
+namespace xdnn::cpu {
+namespace {
+
+constexpr Index kPoolBytes = 8 << 20, kPage = 4096, kHugePage = 2 << 20;
+
+// Sorted by size; empty slots come first.
+thread_local std::array<Scratch::Allocation, 12> pool;
+
+void sort_pool() {
+  std::sort(pool.begin(), pool.end(), [](auto& a, auto& b) { return a.bytes < b.bytes; });
+}
+
+}  // namespace
+
+Byte* Scratch::reserve(Index bytes) {
+  bytes += kMaxVectorBytes;
+  if (bytes <= own_.bytes) return own_.data.get();
+  release();
+  const auto fit = std::find_if(pool.begin(), pool.end(), [&](auto& a) { return a.bytes >= bytes; });
+  if (fit != pool.end()) {
+    std::swap(own_, *fit);
+    std::rotate(pool.begin(), fit, fit + 1);
+  } else {
+    bytes = round_up(bytes, kPage);
+    own_.data.reset(static_cast<Byte*>(std::aligned_alloc(kPage, bytes)));
+    if (!own_.data) throw std::bad_alloc();
+    own_.bytes = bytes;
+    prefer_huge_pages(own_.data.get(), bytes);
+  }
+  return own_.data.get();
+}
+
+void Scratch::release() noexcept {
+  if (own_.bytes > pool.front().bytes && own_.bytes <= kPoolBytes) {
+    pool.front() = std::move(own_);
+    sort_pool();
+    Index kept = 0;
+    for (auto slot = pool.rbegin(); slot != pool.rend(); ++slot) {
+      if (kept + slot->bytes > kPoolBytes) *slot = {};
+      kept += slot->bytes;
+    }
+    sort_pool();
+  }
+  own_ = {};
+}
+
+void prefer_huge_pages([[maybe_unused]] Byte* data, [[maybe_unused]] Index bytes) {
+#ifdef MADV_HUGEPAGE
+  const auto address = reinterpret_cast<std::intptr_t>(data);
+  const Index first = round_up(address, kHugePage), end = (address + bytes) / kHugePage * kHugePage;
+  // Only advice: a refusal changes nothing.
+  if (first < end) madvise(data + (first - address), end - first, MADV_HUGEPAGE);
+#endif
+}
+
+}  // namespace xdnn::cpu

@@ -1,0 +1,86 @@
+#include "cpu/multiplier.h"
+
+#include <cstring>
+
+namespace xdnn::cpu {
+
+Multiplier::Multiplier(const Microkernel& kernel) : kernel_(kernel) {
+  if (kernel_.acquire) kernel_.acquire();
+}
+
+Multiplier::~Multiplier() {
+  if (kernel_.release) kernel_.release();
+}
+
+template <class SumsOf, class Finish>
+void Multiplier::for_tiles(const RowSet& a, const Panels& b, std::span<const Block> blocks, bool accumulate, Index c_run_stride, SumsOf sums_of, Finish finish) const {
+  const Byte* rows[kMaxTileRows];
+  Byte* sums[kMaxTileRows];
+  Tile tile = {rows, a.run_stride, b.data, b.row_stride, b.panel_stride, blocks.data(), Index(blocks.size()), sums, c_run_stride, 0, b.columns, accumulate};
+  // Tiles of even height, since a very short one cannot keep the multipliers busy.
+  const Index total = Index(a.starts.size()), tallest = kernel_.rows / kernel_.row_run;
+  for (Index first = 0; first < total; first += tile.runs) {
+    const Index left = total - first;
+    tile.runs = left <= tallest ? left : left < 2 * tallest ? (left + 1) / 2 : tallest;
+    for (Index run = 0; run < tile.runs; ++run) {
+      rows[run] = a.base + a.starts[first + run];
+      sums[run] = sums_of(first, run);
+    }
+    kernel_.run(tile);
+    finish(first, tile);
+  }
+}
+
+void Multiplier::multiply(const RowSet& a, const Panels& b, std::span<const Block> blocks, Rows sums, bool accumulate) const {
+  for_tiles(a, b, blocks, accumulate, sums.stride,
+      [&](Index first, Index run) { return sums[(first + run) * kernel_.row_run]; },
+      [](Index, const Tile&) {});
+}
+
+void Multiplier::begin(Index slots, Index columns) { kept_ = between_chunks_.reserve(slots * sum_stride(columns)); }
+
+void Multiplier::multiply(const RowSet& a, const Panels& b, std::span<const Block> blocks, Chunk chunk, const Output& output, const Destination& destination) {
+  const Index row_run = kernel_.row_run;
+  if (output.takes_directly(kernel_.sum_type) && row_run == 1 && b.columns % kernel_.column_step == 0 && !destination.zeros) {
+    const Rows result = output.rows();
+    const Index offset = destination.column * size_of(kernel_.sum_type);
+    for_tiles(a, b, blocks, !chunk.first, 0,
+        [&](Index first, Index run) { return result[destination.rows[first + run]] + offset; },
+        [](Index, const Tile&) {});
+    return;
+  }
+
+  const bool whole = chunk.first && chunk.last;
+  const Index stride = sum_stride(b.columns);
+  const Rows sums = {whole ? tile_.reserve(kernel_.rows * stride) : kept_ + destination.first_slot * stride, stride};
+  const auto sums_of = [&](Index first, Index run) { return sums[((whole ? 0 : first) + run) * row_run]; };
+  const auto finish = [&](Index first, const Tile& tile) {
+    if (!chunk.last) return;
+    Byte* pointers[kMaxTileRows];
+    Index rows[kMaxTileRows], count = 0;
+    std::int32_t zeros[kMaxTileRows];
+    for (Index m = 0; m < tile.runs * row_run; ++m) {
+      const Index slot = first * row_run + m;
+      pointers[count] = tile.c[0] + m * stride;
+      rows[count] = destination.rows[slot];
+      zeros[count] = destination.zeros ? destination.zeros[slot] : 0;
+      count += rows[count] != kNoRow;
+    }
+    output.finish({pointers, rows, count, kernel_.sum_type, destination.column, b.columns, zeros, destination.column_sums});
+  };
+  for_tiles(a, b, blocks, !chunk.first, stride, sums_of, finish);
+}
+
+Index Multiplier::column_sum_bytes(Index columns) const {
+  return kernel_.a_type == DType::kU8 ? kernel_.row_run * sum_stride(columns) : 0;
+}
+
+void Multiplier::sum_columns(const Panels& b, Chunk chunk, Byte* sums) {
+  Byte* ones = ones_.reserve(b.depth);
+  std::memset(ones, 1, b.depth);
+  const Index start = 0;
+  const Block all = {0, 0, b.depth};
+  multiply({ones, {&start, 1}}, b, {&all, b.depth > 0 ? 1u : 0u}, {sums, sum_stride(b.columns)}, !chunk.first);
+}
+
+}  // namespace xdnn::cpu
