@@ -145,14 +145,18 @@ def multiply(
     return _replace(stock, ours, lhs, rhs, tail)
 
 
-def transposed_kernel(w: jax.Array, groups: int) -> jax.Array:
-    """Flips `[*K, A / groups, B]` in space and swaps its channels, to `[*K, B / groups, A]`."""
+def swap_channels(w: jax.Array, groups: int) -> jax.Array:
+    """Turns `[*K, A / groups, B]` into `[*K, B / groups, A]`."""
     *kernel, per_group, features = w.shape
-    w = lax.rev(w, range(len(kernel)))
     if groups == 1:
         return w.swapaxes(-1, -2)
     w = explicit_sharding.replicated(w).reshape(*kernel, per_group, groups, features // groups)
     return w.swapaxes(-1, -3).reshape(*kernel, features // groups, groups * per_group)
+
+
+def transposed_kernel(w: jax.Array, groups: int) -> jax.Array:
+    """The kernel of the transposed convolution: flipped in space, with its channels swapped."""
+    return swap_channels(lax.rev(w, range(w.ndim - 2)), groups)
 
 
 def _with_batch_axes(contract: Contract, tail: Tail) -> Contract:
