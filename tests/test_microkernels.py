@@ -10,16 +10,15 @@ import jax_xpu_dnn as xdnn
 from jax_xpu_dnn.backends import cpu
 from tests import oracle
 from tests.cases import Case, check_passes
-from tests.harness import BF16, F16, F32, F64, I8, U8, Backend, assert_close, random, using_isa
+from tests.harness import BF16, F32, F64, I8, U8, Backend, assert_close, random, using_isa
 
 # The operand types that reach a kernel, by the type that it reads.
 OPERANDS = {
-    "f32": (F32, F32),
-    "f64": (F64, F64),
-    "bf16": (BF16, BF16),
-    "f16": (F16, F16),
-    "i16": (U8, I8),
-    "i8": (U8, I8),
+    "float32": (F32, F32),
+    "float64": (F64, F64),
+    "bfloat16": (BF16, BF16),
+    "int16": (U8, I8),
+    "uint8": (U8, I8),
 }
 
 
@@ -28,8 +27,12 @@ def _around(edge):
 
 
 def _kernels(isa):
-    with using_isa(isa.isas[0]):
-        kernels = cpu.extension().microkernels()
+    """A stand-in's table repeats the portable kernels, which have their own turn."""
+    (name,) = isa.isas
+    with using_isa("portable"):
+        repeated = [] if name in cpu.ISAS else cpu.extension().microkernels()
+    with using_isa(name):
+        kernels = [kernel for kernel in cpu.extension().microkernels() if kernel not in repeated]
     assert kernels
     return kernels
 
@@ -43,7 +46,7 @@ def _products(types, sizes):
 
 
 def test_products_around_each_block_edge(isa):
-    for kernel in _kernels(isa):
+    for kernel in (kernel for kernel in _kernels(isa) if "depthwise" not in kernel["name"]):
         rows, step, columns = kernel["rows"], kernel["depth_step"], kernel["columns"]
         edges = itertools.product(_around(rows), _around(step), _around(columns))
         # Few rows may go to the matrix-vector kernel, so each tail also follows full blocks.
@@ -58,8 +61,11 @@ def test_products_around_each_block_edge(isa):
 
 
 def test_convolutions_around_each_block_edge(isa):
-    blocks = {(k["type"], k["rows"], k["depth_step"], k["columns"]) for k in _kernels(isa)}
-    for operand, rows, step, columns in sorted(blocks):
+    for kernel in _kernels(isa):
         for offset in (-1, 0, 1):
-            x = (2, 3, max(rows + offset, 1), 2 * step + offset)
-            check_passes(isa, Case(x, columns + offset, padding=1), OPERANDS[operand][0])
+            features = max(kernel["columns"] + offset, 1)
+            groups = features if "depthwise" in kernel["name"] else 1
+            channels = groups if groups > 1 else 2 * kernel["depth_step"] + offset
+            x = (1, 2 * kernel["rows"] + offset, channels)
+            case = Case(x, features, padding=1, groups=groups)
+            check_passes(isa, case, OPERANDS[kernel["type"]][0])

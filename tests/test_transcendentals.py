@@ -8,19 +8,20 @@ from tests import oracle
 from tests.harness import F32, through_epilogue
 
 EPSILON = 2.0**-23
+TINY = 1e-28  # Below this, a subnormal factor that is flushed to zero may show.
 
 # The error is at most `bound * EPSILON * max(|exact value|, floor)`.
 BOUNDS = {
-    "exp": (4, 1e-30),
-    "log": (4, 1e-30),
-    "sqrt": (1, 1e-30),
-    "tanh": (4, 1e-30),
-    "sigmoid": (4, 1e-30),
-    "softplus": (4, 1e-30),
-    "elu": (4, 1e-30),
-    "silu": (4, 1e-30),
-    "swish": (4, 1e-30),
-    "mish": (8, 1e-30),
+    "exp": (4, TINY),
+    "log": (4, TINY),
+    "sqrt": (1, TINY),
+    "tanh": (4, TINY),
+    "sigmoid": (4, TINY),
+    "softplus": (4, TINY),
+    "elu": (4, TINY),
+    "silu": (4, TINY),
+    "swish": (4, TINY),
+    "mish": (5, TINY),
     "gelu": (4, 1),
     "gelu_erf": (4, 1),
 }
@@ -67,5 +68,5 @@ def test_error_of_pow_grows_only_with_the_results_logarithm(native, beta):
         lambda v, beta: through_epilogue(v, xdnn.Eltwise("pow", 1, beta)), v, beta
     )
     for label, y in results.items():
-        excess = errors(y, exact, 1e-30) / bound
+        excess = errors(y, exact, TINY) / bound
         assert excess.max() <= 1, f"at {v[excess.argmax()]!r} on {label}"

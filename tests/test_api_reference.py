@@ -1,0 +1,18 @@
+"""docs/api.md names everything public, and its examples run."""
+
+import re
+from pathlib import Path
+
+import jax_xpu_dnn as xdnn
+
+PAGE = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
+
+
+def test_every_public_name_is_described():
+    assert [name for name in xdnn.__all__ if not re.search(rf"\b{name}\b", PAGE)] == []
+
+
+def test_the_examples_run_and_their_assertions_hold():
+    examples = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+    assert examples
+    exec("\n".join(examples), {})
