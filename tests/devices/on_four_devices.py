@@ -6,6 +6,7 @@ JAX fixes its device count at start-up, so `test_processes.py` runs this file in
 """
 
 import functools
+import itertools
 import re
 
 import flax.linen as nn
@@ -119,9 +120,16 @@ def run_in_place(function, *args):
     return compiled(*args), compiled.as_text()
 
 
-@pytest.mark.parametrize("backend", ["native", "auto", "xla"])
-@pytest.mark.parametrize("mode", ["automatic", "explicit", "shard_map"])
-@pytest.mark.parametrize("name", LAYERS)
+# Outside automatic sharding a backend sees only one shard, so a few layers cover the others.
+@pytest.mark.parametrize(
+    ("name", "mode", "backend"),
+    [
+        *itertools.product(LAYERS, ["automatic", "explicit", "shard_map"], ["native"]),
+        *itertools.product(LAYERS, ["automatic"], ["xla"]),
+        *itertools.product(["grouped", "matmul"], ["automatic"], ["auto"]),
+        *itertools.product(["deconvolution"], ["explicit", "shard_map"], ["auto", "xla"]),
+    ],
+)
 def test_data_parallelism(name, mode, backend):
     layer, args, expected = problem(name)
     mesh = make_mesh(AUTO if mode == "automatic" else EXPLICIT)
@@ -136,7 +144,7 @@ def test_data_parallelism(name, mode, backend):
     assert program.count('custom_call_target="jax_xpu_dnn_') == 3 * ours
 
 
-@pytest.mark.parametrize("kinds", [(AUTO, AUTO), (EXPLICIT, EXPLICIT), (EXPLICIT, AUTO)])
+@pytest.mark.parametrize("kinds", [(AUTO, AUTO), (EXPLICIT, EXPLICIT), (EXPLICIT, AUTO)], ids=str)
 @pytest.mark.parametrize(
     ("name", "x_spec", "w_spec"),
     [

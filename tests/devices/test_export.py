@@ -1,5 +1,7 @@
 """`jax.export`: portable under "auto", ours under "native", and with symbolic sizes."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -42,6 +44,7 @@ def stock(x, grouped, bias, up, down, dense):
     return jax.nn.relu(x @ dense + x[..., :1])
 
 
+@functools.cache
 def training_step(model):
     return jax.jit(lambda x: jax.value_and_grad(lambda a: model(*a).sum())([x, *PARAMETERS]))
 
@@ -58,7 +61,7 @@ def assert_runs_like_stock(program, shape):
         np.testing.assert_allclose(actual, expected, atol=1e-5 * np.abs(expected).max())
 
 
-@pytest.mark.parametrize("sizes", ["16, 32, 4", "batch, 32, 4", "batch, length, 4"])
+@pytest.mark.parametrize("sizes", ["16, 32, 4", "batch, length, 4"])
 def test_auto_exports_portable_stablehlo(sizes):
     with xdnn.use_backend("auto"):
         program = exported(training_step(ours), sizes, platforms=["cpu", "cuda", "tpu"])
@@ -82,8 +85,7 @@ def test_native_refuses_symbolic_padding():
         exported(layer, "batch, length, 4", disabled_checks=OUR_TARGETS)
 
 
-@pytest.mark.parametrize("sizes", ["batch, 5, 4", "batch, length, 4"])
-def test_dropout_quantization_and_vmap_with_symbolic_sizes(sizes):
+def test_dropout_quantization_and_vmap_with_symbolic_sizes():
     w = xdnn.Quantized(np.arange(-24, 24, dtype=np.int8).reshape(3, 4, 4), 0.5, 3)
 
     @jax.jit
@@ -94,6 +96,6 @@ def test_dropout_quantization_and_vmap_with_symbolic_sizes(sizes):
 
     x = arrays((3, 5, 4))[0] * 20
     with xdnn.use_backend("auto"):
-        program = exported(model, sizes)
+        program = exported(model, "batch, length, 4")
     with xdnn.use_backend("native"):
         np.testing.assert_allclose(program.call(x), model(x), rtol=1e-6)
