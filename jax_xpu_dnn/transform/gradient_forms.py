@@ -12,11 +12,10 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jax_xpu_dnn import compat
-from jax_xpu_dnn.ops import fusion
+from jax_xpu_dnn.ops import fusion, lax_forms
 from jax_xpu_dnn.ops.geometry import inverse, permuted
 from jax_xpu_dnn.problem import FLOAT_TYPES, Convolution, Pass, Shape
 from jax_xpu_dnn.transform.graph import Atom, Graph, aval
@@ -28,15 +27,6 @@ _USUAL_KERNEL = 7
 def _channels_last(spec: Sequence[int]) -> Shape:
     """The permutation of an array with lax's `spec` to `[first, *spatial, second]`."""
     return (spec[0], *spec[2:], spec[1])
-
-
-def _swap_channels(w: jax.Array, groups: int) -> jax.Array:
-    """`[*K, A, groups * B]` as `[*K, B, groups * A]`."""
-    if groups == 1:
-        return w.swapaxes(-1, -2)
-    *kernel, inputs, outputs = w.shape
-    w = w.reshape(*kernel, inputs, groups, outputs // groups).swapaxes(-1, -3)
-    return w.reshape(*kernel, outputs // groups, groups * inputs)
 
 
 def _contract(eqn: JaxprEqn, problem: Convolution, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
@@ -70,7 +60,7 @@ def _data_gradient(eqn: JaxprEqn, w_spec: Shape, dy: jax.Array, w: jax.Array) ->
     stride, dilation = params["lhs_dilation"], params["rhs_dilation"]
     padding, groups = _mirrored_padding(eqn, kernel, dilation), params["feature_group_count"]
     problem = Convolution(Pass.DATA, large, kernel, small, stride, dilation, padding, groups)
-    w = _swap_channels(w.transpose(*w_spec[2:], w_spec[1], w_spec[0]), groups)
+    w = lax_forms.swap_channels(w.transpose(*w_spec[2:], w_spec[1], w_spec[0]), groups)
     dx = _contract(eqn, problem, dy.transpose(_channels_last(dy_spec)), w)
     return dx.transpose(inverse(_channels_last(dx_spec)))
 
@@ -98,7 +88,7 @@ def _weight_gradient(eqn: JaxprEqn, x: jax.Array, dy: jax.Array) -> jax.Array:
         problem = Convolution(
             Pass.WEIGHTS, dy_size, kernel, x_size, stride, dilation, padding, groups
         )
-        dw = lax.rev(_swap_channels(_contract(eqn, problem, dy, x), groups), range(len(kernel)))
+        dw = lax_forms.transposed_kernel(_contract(eqn, problem, dy, x), groups)
     return dw.transpose(inverse((*dw_spec[2:], dw_spec[0], dw_spec[1])))
 
 

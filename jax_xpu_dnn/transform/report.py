@@ -82,9 +82,8 @@ def _record(path: Sequence[JaxprEqn], target: selection.Target) -> Record | None
         op = "matmul" if name == "dot_general" else "convolution"
         return Record(op, shapes, "xla", f"lax.{name}", "; ".join(filter(None, reasons)))
 
-    maps = [caller for caller in callers if caller.primitive.name == "shard_map"]
-    if maps:
-        mesh = eqn.ctx.cur_abstract_mesh
+    mesh = operands[0].sharding.mesh
+    if mesh.manual_axes:
         automatic = [size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes]
         target = dataclasses.replace(target, devices=math.prod(automatic))
     decision = selection.decide(call, operands, target)

@@ -1,0 +1,65 @@
+"""The max-pool that `accelerate` puts in gives lax's values, and lax's choice among ties."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jax_xpu_dnn as xdnn
+from tests.transform.checks import assert_same, check, random
+
+SPATIAL = ((0, 0), (1, 1), (1, 1), (0, 0))
+POOLS = {
+    "overlapping": ((2, 9, 8, 3), (1, 3, 3, 1), (1, 2, 2, 1), SPATIAL),
+    "tiled, with a remainder": ((2, 3, 7, 9), (1, 1, 2, 2), (1, 1, 2, 2), "VALID"),
+    "with gaps": ((11, 10), (2, 1), (3, 2), "VALID"),
+    "stride 1": ((6, 5, 2), (3, 2, 1), (1, 1, 1), "SAME"),
+    "3-D, uneven padding": ((4, 5, 6), (2, 3, 2), (2, 1, 3), ((1, 0), (0, 2), (3, 1))),
+}
+
+
+def ties(shape):
+    """Few distinct values, among them both infinities and NaN."""
+    values = np.array([0, 1, 2, -np.inf, np.inf, np.nan], np.float32)
+    return np.random.default_rng(0).choice(values, shape, p=[0.3, 0.3, 0.2, 0.1, 0.05, 0.05])
+
+
+@pytest.mark.parametrize("name", POOLS)
+def test_max_pool(name):
+    shape, *geometry = POOLS[name]
+    programs = check(lambda x: lax.reduce_window(x, -np.inf, lax.max, *geometry), ties(shape))
+    assert not any("select_and_scatter" in program for program in programs)
+
+
+def test_min_pool_in_bf16():
+    shape, *geometry = POOLS["tiled, with a remainder"]
+    x = jnp.asarray(ties(shape), jnp.bfloat16)
+    programs = check(lambda x: lax.reduce_window(x, np.inf, lax.min, *geometry), x)
+    assert not any("select_and_scatter" in program for program in programs)
+
+
+def test_forward_mode_and_second_order():
+    shape, *geometry = POOLS["overlapping"]
+
+    def pool(x):
+        return lax.reduce_window(x, -np.inf, lax.max, *geometry)
+
+    def derivatives(pool, x, dx):
+        gradient = jax.grad(lambda x: (pool(x) ** 3).sum())
+        return jax.jvp(pool, (x,), (dx,)), jax.jvp(gradient, (x,), (dx,))
+
+    run, (x, dx) = jax.jit(derivatives, static_argnums=0), random(shape, shape)
+    assert_same(run(xdnn.accelerate(pool), x, dx), run(pool, x, dx))
+
+
+def test_pools_that_lax_keeps():
+    def pools(x):
+        return (
+            lax.reduce_window(x, -np.inf, lax.max, (12, 12), (1, 1), "VALID"),
+            lax.reduce_window(x, -np.inf, lax.max, (2, 2), (1, 1), "SAME", window_dilation=(2, 3)),
+            lax.reduce_window(x.astype(int), -(2**31), lax.max, (2, 2), (2, 2), "VALID"),
+        )
+
+    (x,) = random((13, 14))
+    assert_same(xdnn.accelerate(pools)(x), jax.jit(pools)(x))
