@@ -45,7 +45,9 @@ def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 def advance(index: Sequence[jax.Array], coordinate: jax.Array, stride: int) -> list[jax.Array]:
     """`index + coordinate * stride`. Indices are a low and a high word, as JAX may lack 64 bits."""
-    stride_high, stride_low = (jnp.asarray(word, jnp.uint32) for word in divmod(stride, _WORD))
+    # JAX evaluates symbolic sizes in 32 bits.
+    words = (0, stride) if jax.export.is_symbolic_dim(stride) else divmod(stride, _WORD)
+    stride_high, stride_low = (jnp.asarray(word, jnp.uint32) for word in words)
     term = coordinate * stride_low
     low = index[0] + term
     carry = _multiply_high(coordinate, stride_low) + (low < term).astype(jnp.uint32)

@@ -75,7 +75,7 @@ def test_matmul_gradients_transpose_nothing_in_memory(native):
     def gradients(a, b, dy):
         return jax.vjp(functools.partial(xdnn.matmul, transpose_b=True), a, b)[1](dy)
 
-    args = randoms((3, 1, 30, 40), (2, 50, 40), (3, 2, 30, 50))
+    args = randoms((3, 2, 30, 40), (2, 50, 40), (3, 2, 30, 50))
     assert scratch_bytes(native.compile(gradients, *args)) < 1024
 
 

@@ -73,6 +73,9 @@ def test_any_convolution(native, data):
     axes = "XYZ"[:rank]
     canonical = f"N{axes}C", f"{axes}IO", f"N{axes}C"
     numbers = tuple("".join(draw(st.permutations(letters))) for letters in canonical)
+    # lax takes the order of the strides from that of the kernel's letters.
+    renaming = str.maketrans("".join(x for x in numbers[1] if x in axes), axes)
+    numbers = tuple(letters.translate(renaming) for letters in numbers)
     x, w, y = (
         np.einsum(f"{a}->{b}", array)
         for a, b, array in zip(canonical, numbers, (x, w, y), strict=True)
@@ -168,7 +171,7 @@ def test_any_dot_general(native, data):
     sizes = {letter: draw(st.integers(1, 5)) for letter in batch + summed + left + right}
     lhs, rhs = ("".join(draw(st.permutations(batch + summed + own))) for own in (left, right))
     a, b = randoms(*([sizes[letter] for letter in labels] for labels in (lhs, rhs)))
-    result = batch + left + right
+    result = batch + "".join(x for x in lhs + rhs if x in left + right)
     numbers = [
         [[side.index(x) for x in shared] for side in (lhs, rhs)] for shared in (summed, batch)
     ]

@@ -9,7 +9,7 @@ import pytest
 
 import jax_xpu_dnn as xdnn
 from tests import oracle
-from tests.cases import Case, check_float_passes, check_integer_passes
+from tests.cases import Case, check_float_passes, check_integer_passes, check_passes
 from tests.harness import BF16, F16, F32, I8, I32, U8, Backend, random, randoms, with_gradients
 
 
@@ -144,6 +144,21 @@ def test_output_padding_gets_the_bias(backend, padding, extra, size):
 )
 def test_negative_and_oversized_padding(name, case):
     check_float_passes(Backend(name), case)
+
+
+@pytest.mark.parametrize("dtype", [F32, U8], ids=str)
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((1, 3, 3, 20), 20, padding=50_000, dilation=50_000),
+        Case((1, 3, 3, 20), 20, padding=50_000, dilation=50_000, groups=20),
+        Case((1, 3, 3, 3), 20, padding=50_000, stride=50_000),
+        Case((2, 5, 20), 20, padding=2**32, dilation=2**32),
+    ],
+    ids=["dilated", "depthwise", "strided", "1d"],
+)
+def test_a_padded_input_past_32_bits_is_never_built(native, case, dtype):
+    check_passes(native, case, dtype)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from jax import lax
 
 from jax_xpu_dnn.backends import ffi
 from jax_xpu_dnn.problem import Call, Convolution, Matmul, Pass
+from tests import oracle
 from tests.harness import F32, I8, I32
 
 X, W, Y = (2, 6, 4), (3, 4, 8), (2, 4, 8)
@@ -39,6 +40,17 @@ def call_handler(name, operands=None, results=None, **attributes):
 def test_the_unchanged_call_works(name):
     sums = {"forward": 12, "data": 24, "weights": 8, "matmul": 4}
     assert call_handler(name)[0].max() == sums[name]
+
+
+def test_dropout_indices_pass_32_bits():
+    """No array that fits in memory gets there, but a shard of one does."""
+    _, lhs, rhs, result = VALID["matmul"]
+    key, offset, strides = (7, 9), 2**35 - 6, np.array([2**33 + 1, 5, 1])
+    words = [np.full((1, 1, 1), word, np.uint32) for word in (*key, *divmod(offset, 2**32)[::-1])]
+    operands = [ones(lhs), ones(rhs), ones((1, 1, 1)) / 2, *words]
+    (y,) = call_handler("matmul", operands, steps="dropout", index_strides=strides)
+    index = offset + np.tensordot(strides, np.indices(result), 1)
+    np.testing.assert_array_equal(y, 8 * oracle.keep(key, 0.5, index))
 
 
 def _wider(x):
