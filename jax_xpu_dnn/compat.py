@@ -41,6 +41,11 @@ def is_plain_jit(eqn: JaxprEqn) -> bool:
     )
 
 
+def is_from_backward_pass(eqn: JaxprEqn) -> bool:
+    """Whether reverse mode wrote this equation. JAX records that only among its names."""
+    return "transpose(" in str(eqn.source_info.name_stack)
+
+
 def varying_axes(aval: Any) -> Any:
     """The axes of `shard_map` along which a value differs."""
     return aval.mat.varying

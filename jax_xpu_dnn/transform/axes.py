@@ -9,7 +9,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jax_xpu_dnn import compat
-from jax_xpu_dnn.transform.graph import aval
+from jax_xpu_dnn.transform.graph import Atom, Graph, aval
 
 # For each axis of the result, the operand's axis that it is, or None for a new one of size 1.
 # The operand's other axes have size 1.
@@ -32,9 +32,17 @@ def dropping(axes: Sequence[int], rank: int) -> Move:
     return tuple(axis for axis in range(rank) if axis not in axes)
 
 
-def of_broadcast(eqn: JaxprEqn) -> Move:
+def _of_broadcast(eqn: JaxprEqn) -> Move:
     """The move that gives a `broadcast_in_dim`'s operand the rank of its result."""
     return invert(tuple(eqn.params["broadcast_dimensions"]), aval(eqn.outvars[0]).ndim)
+
+
+def before_broadcasts(graph: Graph, operand: Atom, rank: int) -> tuple[Atom, Move]:
+    """What an elementwise equation's operand was broadcast from, and its move to that `rank`."""
+    move = identity(rank) if aval(operand).ndim else (None,) * rank
+    while (eqn := graph.producer(operand)) and eqn.primitive.name == "broadcast_in_dim":
+        operand, move = eqn.invars[0], compose(_of_broadcast(eqn), move)
+    return operand, move
 
 
 def of(eqn: JaxprEqn) -> Move | None:
@@ -54,7 +62,7 @@ def of(eqn: JaxprEqn) -> Move | None:
     ):
         return None
     if name == "broadcast_in_dim":
-        return of_broadcast(eqn)
+        return _of_broadcast(eqn)
     if name != "reshape":
         return dropping(eqn.params["dimensions" if name == "squeeze" else "axes"], operand.ndim)
     remaining = iter(long_axes)

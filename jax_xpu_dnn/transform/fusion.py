@@ -55,10 +55,7 @@ class _Chain:
 
     def operand(self, graph: Graph, atom: Atom) -> _Operand:
         """An operand of the chain's next equation, from before any broadcast made it large."""
-        rank = aval(self.result).ndim
-        move = axes.identity(rank) if aval(atom).ndim else (None,) * rank
-        while (eqn := graph.producer(atom)) and eqn.primitive.name == "broadcast_in_dim":
-            atom, move = eqn.invars[0], axes.compose(axes.of_broadcast(eqn), move)
+        atom, move = axes.before_broadcasts(graph, atom, aval(self.result).ndim)
         back = axes.invert(self.move, self.contraction_type.ndim)
         return _Operand(atom, axes.compose(move, back))
 

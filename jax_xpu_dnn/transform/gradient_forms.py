@@ -77,13 +77,17 @@ def _weight_gradient(eqn: JaxprEqn, x: jax.Array, dy: jax.Array) -> jax.Array:
         x = jnp.moveaxis(x.reshape(examples, dy.shape[0], *x.shape[1:]), 0, -2)
         x = x.reshape(dy.shape[0], *x_size, examples * x.shape[-1])
     groups, dilation = examples * params["batch_group_count"], params["window_strides"]
-    if _all_ones(params["lhs_dilation"]):
+    # With stride 1, x and dy can change roles, which gives `[*K, O, C]`. From that, XLA makes a
+    # channels-first kernel several times faster than from `[*K, C, O]`.
+    channels_first = dw_spec[1] < dw_spec[0] < min(dw_spec[2:], default=0)
+    may_swap = groups == 1 and x_size == dy_size and _all_ones(params["rhs_dilation"])
+    if _all_ones(params["lhs_dilation"]) and not (channels_first and may_swap):
         stride, padding = params["rhs_dilation"], tuple(int(low) for low, _ in params["padding"])
         problem = Convolution(
             Pass.WEIGHTS, x_size, kernel, dy_size, stride, dilation, padding, groups
         )
         dw = _contract(eqn, problem, x, dy)
-    else:  # The layer was a transposed convolution, so its input and output change roles.
+    else:  # As in a transposed convolution, whose input has the role of dy.
         stride, padding = params["lhs_dilation"], _mirrored_padding(eqn, kernel, dilation)
         problem = Convolution(
             Pass.WEIGHTS, dy_size, kernel, x_size, stride, dilation, padding, groups

@@ -34,6 +34,9 @@ _ELEMENTWISE = frozenset(
 )
 _REDUCTIONS = frozenset(f"reduce_{name}" for name in ("sum", "prod", "max", "min", "and", "or"))
 
+# The parameter that names the axis along which a primitive works.
+_ONE_AXIS = {"concatenate": "dimension", "split": "axis"}
+
 # The parameters that have an entry for each axis, and the entry that leaves an axis of size 1 be.
 _WINDOW = {
     "window_dimensions": 1,
@@ -92,9 +95,9 @@ def _permuted_params(eqn: JaxprEqn, leader: _View) -> dict[str, Any] | None:
     name, params, move = eqn.primitive.name, dict(eqn.params), leader.axes_in_array
     if name in _ELEMENTWISE:
         return params if params.get("sharding") is None else None
-    if name == "concatenate":
-        axis = move[params["dimension"]]
-        return None if axis is None else params | {"dimension": axis}
+    if name in _ONE_AXIS:
+        axis = move[params[_ONE_AXIS[name]]]
+        return None if axis is None else params | {_ONE_AXIS[name]: axis}
     if name not in _PER_AXIS:
         return None
     # Among equal values a pool picks the first, so its window's axes must keep their order.
@@ -122,15 +125,15 @@ def _reduce(eqn: JaxprEqn, view: _View, bind: Bind) -> _View:
     return _View(array, axes.compose(remaining, kept), leads=True)
 
 
-def _carried(eqn: JaxprEqn, views: Sequence[_View], bind: Bind) -> _View | None:
-    """The result of `eqn` in the layout of one of its operands, if it can be had so."""
+def _carried(eqn: JaxprEqn, views: Sequence[_View], bind: Bind) -> list[_View] | None:
+    """The results of `eqn` in the layout of one of its operands, if they can be had so."""
     leaders = [(view, atom) for view, atom in zip(views, eqn.invars, strict=True) if view.leads]
-    if not leaders or len(eqn.outvars) != 1:
+    if not leaders or not eqn.outvars:
         return None
     name, result = eqn.primitive.name, aval(eqn.outvars[0])
     if name in _REDUCTIONS:
         is_plain = not any(map(compat.is_partitioned, (aval(eqn.invars[0]), result)))
-        return _reduce(eqn, views[0], bind) if is_plain else None
+        return [_reduce(eqn, views[0], bind)] if is_plain else None
     function = activations.known_function(eqn)
     is_elementwise = name in _ELEMENTWISE or function is not None
     for leader, atom in leaders:
@@ -140,8 +143,8 @@ def _carried(eqn: JaxprEqn, views: Sequence[_View], bind: Bind) -> _View | None:
         if params is None or not _spans(leader, eqn):
             continue
         arrays = [view.laid_out_as(leader) for view in views]
-        array = function(*arrays) if function else bind(eqn.replace(params=params), arrays)[0]
-        return _View(array, leader.move, leads=True)
+        results = [function(*arrays)] if function else bind(eqn.replace(params=params), arrays)
+        return [_View(result, leader.move, leads=True) for result in results]
     return None
 
 
@@ -174,7 +177,7 @@ def _apply(eqn: JaxprEqn, views: Sequence[_View], bind: Bind) -> list[_View]:
     if call and isinstance(problem, Matmul) and not (call.zero_points or call.keep_accumulator):
         return [_matmul(call, problem, views)]
     if (carried := _carried(eqn, views, bind)) is not None:
-        return [carried]
+        return carried
     # A weight gradient does not lead: an optimizer's state would be transposed there and back.
     leads = isinstance(problem, Convolution) and problem.kind is not Pass.WEIGHTS
     return [_View(result, leads=leads) for result in bind(eqn, [view.value for view in views])]

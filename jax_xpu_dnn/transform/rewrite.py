@@ -12,7 +12,16 @@ from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from jax_xpu_dnn import compat
 from jax_xpu_dnn.backends import selection
-from jax_xpu_dnn.transform import activations, contractions, fusion, layout, pooling, remat, static
+from jax_xpu_dnn.transform import (
+    activations,
+    contractions,
+    fusion,
+    layout,
+    pooling,
+    remat,
+    static,
+    sums,
+)
 from jax_xpu_dnn.transform.graph import Graph, nested
 
 _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
@@ -57,7 +66,8 @@ class Rewriter:
         return rewritten
 
     def _run(self, jaxpr: Any, *arguments: Any) -> tuple[Any, ...]:
-        graph = fusion.fuse(contractions.replace(Graph.of(jaxpr)), with_steps=self.fuses)
+        graph = contractions.replace(sums.hoist_scales(Graph.of(jaxpr)))
+        graph = fusion.fuse(graph, with_steps=self.fuses)
         return tuple(layout.evaluate(graph, arguments, self._bind))
 
     def _parameter(self, value: Any) -> Any:

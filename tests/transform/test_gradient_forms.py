@@ -44,6 +44,11 @@ LAYERS = {
     "depthwise": (general(feature_group_count=4), IMAGE, (3, 3, 1, 8)),
     "kernel above image": (general(), (2, 2, 2, 4), (3, 3, 4, 6)),
     "channels first": (general((2, 2), numbers=None), (2, 4, 7, 8), (6, 4, 3, 3)),
+    "channels first, stride 1": (
+        general(padding=((0, 2), (2, 0)), numbers=None, rhs_dilation=(1, 2)),
+        (2, 4, 7, 8),
+        (6, 4, 3, 2),
+    ),
     "1-D": (general((2,), ((3, 0),), None), (2, 4, 30), (6, 4, 9)),
     "3-D": (general((1, 2, 1), "SAME", None), (1, 2, 4, 5, 3), (3, 2, 2, 3, 2)),
     "transposed": (transposed(rhs_dilation=(2, 1)), IMAGE, (3, 4, 4, 6)),
@@ -62,7 +67,7 @@ def test_a_layer_runs_each_pass_once(name):
     args, step = random(*shapes), with_gradients(layer)
     assert sorted(record.op for record in xdnn.explain(step)(*args)) == PASSES
     assert_same(xdnn.accelerate(step)(*args), jax.jit(step)(*args))
-    if "transposed" not in name:
+    if "transposed" not in name and "stride 1" not in name:
         assert not results_of("rev", xdnn.accelerate(step), *args)
 
 

@@ -1,0 +1,39 @@
+"""Scales leave the sums of a backward pass, and no others."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jax_xpu_dnn as xdnn
+from tests.transform.checks import assert_same, random, results_of, with_gradients
+
+SHAPE = (2, 3, 4, 5)
+
+
+def normalize(x, mean, scale):
+    return jnp.sin((x - mean) / (2 + scale**2) * scale) * (mean - x)
+
+
+@pytest.mark.parametrize(
+    "shapes", [((5,), (5,)), ((3, 1, 1), (2, 3, 1, 1)), ((2, 3, 4, 1), (5,)), ((), (4, 1))]
+)
+def test_gradients_are_unchanged(shapes):
+    step, args = with_gradients(normalize), random(SHAPE, *shapes)
+    assert_same(xdnn.accelerate(step)(*args), jax.jit(step)(*args))
+
+
+def test_a_gradient_writes_no_scaled_copy():
+    def bias_gradient(x, bias, scale):
+        return jax.vjp(lambda bias: (x - bias) * scale, bias)[1](x)
+
+    args = random(SHAPE, (5,), (5,))
+    assert SHAPE not in results_of("mul", xdnn.accelerate(bias_gradient), *args)
+
+
+def test_a_sum_scaled_against_overflow_keeps_its_order():
+    def scaled(x):
+        return ((x / x.max((0, 1, 2))) * (x / x.max((0, 1, 2)))).sum((0, 1, 2))
+
+    assert_same(
+        xdnn.accelerate(scaled)(jnp.full(SHAPE, 1e30, "float32")), jnp.full(5, 24, "float32")
+    )
