@@ -68,15 +68,13 @@ def _max_pool(x):
 
 
 def _network(layers, x, output_format):
-    """The logits, and each layer's output. `output_format(name)` says how to store that."""
-    outputs = {}
+    """The logits, and each layer's input and output. `output_format(name)` says how to store it."""
+    inputs, outputs = {}, {}
 
     def layer(name, x, stride=1, post_ops=("relu",)):
         w, bias = layers[name]
-        geometry = {"stride": stride, "padding": w.shape[0] // 2}
-        outputs[name] = xdnn.convolution(
-            x, w, bias, **geometry, post_ops=post_ops, **output_format(name)
-        )
+        options = {"stride": stride, "padding": w.shape[0] // 2, **output_format(name)}
+        inputs[name], outputs[name] = x, xdnn.convolution(x, w, bias, post_ops=post_ops, **options)
         return outputs[name]
 
     x = _max_pool(layer("stem", x, stride=2))
@@ -86,8 +84,8 @@ def _network(layers, x, output_format):
         if stride == 2:
             x = layer(f"{block}/shortcut", x, stride, post_ops=())
         x = layer(f"{block}/second", y, post_ops=(xdnn.Sum(x), "relu"))
-    features = x.dequantize() if isinstance(x, xdnn.Quantized) else x
-    return xdnn.inner_product(features.mean((1, 2)), *layers["classifier"]), outputs
+    inputs["classifier"] = (x.dequantize() if isinstance(x, xdnn.Quantized) else x).mean((1, 2))
+    return xdnn.inner_product(inputs["classifier"], *layers["classifier"]), inputs, outputs
 
 
 @jax.jit
@@ -96,18 +94,25 @@ def f32_logits(layers, images):
     return _network(layers, images, lambda name: {})[0]
 
 
+def _quantize_layer(w, bias, x):
+    """Rounding the weights shifts the mean output for inputs like `x`; the bias takes that back."""
+    rounded = xdnn.quantize(w, axis=-1)
+    error = (w - rounded.dequantize()).reshape(-1, *w.shape[-2:]).sum(0)
+    return rounded, bias + x.reshape(-1, x.shape[-1]).mean(0) @ error
+
+
 @jax.jit
 def quantize_model(layers, calibration_images):
     """int8 weights with a scale per output channel, and a uint8 format for each activation.
 
     A format covers the range that the activation has on the calibration images.
     """
-    _, outputs = _network(layers, calibration_images, lambda name: {})
+    _, inputs, outputs = _network(layers, calibration_images, lambda name: {})
     formats = {}
     for name, activation in (outputs | {"input": calibration_images}).items():
         observed = xdnn.quantize(activation, jnp.uint8)
         formats[name] = observed.scale, observed.zero_point
-    weights = {name: (xdnn.quantize(w, axis=-1), bias) for name, (w, bias) in layers.items()}
+    weights = {name: _quantize_layer(*layers[name], x) for name, x in inputs.items()}
     return {"layers": weights, "formats": formats}
 
 
