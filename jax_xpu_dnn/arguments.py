@@ -54,8 +54,9 @@ def integers_per_axis(name: str, value: Any, rank: int, minimum: int) -> tuple[i
 
 def shape(name: str, value: Any) -> tuple[int, ...]:
     """Sizes, of which symbolic ones pass unchanged."""
-    sizes = value if is_sequence(value) else (value,)
-    return tuple(n if jax.export.is_symbolic_dim(n) else integer(name, n, 0) for n in sizes)
+    given = value if is_sequence(value) else (value,)
+    sizes: list[Any] = [n if jax.export.is_symbolic_dim(n) else integer(name, n, 0) for n in given]
+    return tuple(sizes)
 
 
 def array(name: str, value: Any) -> jax.Array:
@@ -92,7 +93,7 @@ def known_value(value: Any) -> np.ndarray[Any, Any] | None:
 def precision(value: Any) -> lax.Precision:
     """The stricter of a pair; without one, what `jax.default_matmul_precision` says."""
     if value is None:
-        default = jax.config.jax_default_matmul_precision
+        default = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
         if default in (None, "ANY_F8_ANY_F8_F32") or default.startswith(("BF16", "F16")):
             return lax.Precision.DEFAULT
         return lax.Precision(default) if default.islower() else lax.Precision.HIGHEST

@@ -137,7 +137,7 @@ def _contract(call: Call, lhs: jax.Array, rhs: jax.Array, sum_type: np.dtype[Any
         return jnp.zeros(shape, sum_type)
     if lhs.dtype != rhs.dtype:
         lhs, rhs = lhs.astype(sum_type), rhs.astype(sum_type)
-    options = {"precision": call.precision, "preferred_element_type": sum_type}
+    options: dict[str, Any] = {"precision": call.precision, "preferred_element_type": sum_type}
     if isinstance(problem, Matmul):
         return _multiply(problem, lhs, rhs, **options)
     convolve = functools.partial(_convolve, problem, **options)

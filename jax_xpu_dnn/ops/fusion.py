@@ -163,7 +163,7 @@ class _Chain:
         self.append(Step("dropout", index_strides=tuple(strides[i] for i in self._inverse)), rate)
         self.operands += words
 
-    def append_post_op(self, op: PostOp) -> None:
+    def append_post_op(self, op: object) -> None:
         if isinstance(op, (str, Eltwise)):
             self._append_eltwise(Eltwise(op) if isinstance(op, str) else op)
         elif isinstance(op, Binary):
