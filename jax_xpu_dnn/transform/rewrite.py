@@ -66,7 +66,7 @@ class Rewriter:
         return rewritten
 
     def _run(self, jaxpr: Any, *arguments: Any) -> tuple[Any, ...]:
-        graph = contractions.replace(sums.hoist_scales(Graph.of(jaxpr)))
+        graph = contractions.replace(sums.simplify(Graph.of(jaxpr)))
         graph = fusion.fuse(graph, with_steps=self.fuses)
         return tuple(layout.evaluate(graph, arguments, self._bind))
 

@@ -1,7 +1,8 @@
-"""The pass that takes per-channel factors out of the sums in a normalization's gradient.
+"""The pass that spares the sums in a normalization's gradient their full-sized temporaries.
 
-XLA's CPU reductions cannot absorb a broadcast, so each `sum(dy * scale)` first writes the product
-out in full. `sum(dy) * scale` writes nothing, and several such sums turn out to be one.
+On CPU, XLA writes the terms of `sum(dy * scale)` out before it adds them up. `sum(dy) * scale`
+writes nothing, and several such sums turn out to be one. And for `sum(dy * (x - mean))` it keeps
+`x - mean` from the forward pass beside `x`: a third of a training step's temporary memory.
 
 Only sums that JAX wrote for a backward pass change. In a user's own, the order may be there to
 prevent an overflow.
@@ -26,8 +27,8 @@ _WIDE_TYPES = (np.dtype(np.float32), np.dtype(np.float64))
 
 
 @dataclasses.dataclass(frozen=True)
-class _Scale:
-    """A factor or a divisor, from before any broadcast."""
+class _Statistic:
+    """A factor, a divisor or a mean, from before any broadcast."""
 
     source: Atom
     move: axes.Move  # To the axes of the terms.
@@ -44,7 +45,12 @@ class _Terms:
 
     sign: int = 1
     arrays: list[Atom] = dataclasses.field(default_factory=list)
-    scales: list[_Scale] = dataclasses.field(default_factory=list)
+    scales: list[_Statistic] = dataclasses.field(default_factory=list)
+    mean: _Statistic | None = None  # To subtract from the second of two arrays.
+
+    @property
+    def statistics(self) -> list[_Statistic]:
+        return self.scales + ([self.mean] if self.mean else [])
 
 
 def _factorize(graph: Graph, total: JaxprEqn) -> tuple[_Terms, list[int]]:
@@ -53,7 +59,7 @@ def _factorize(graph: Graph, total: JaxprEqn) -> tuple[_Terms, list[int]]:
     terms, inner = _Terms(), [axis for axis in total.params["axes"] if shape[axis] != 1]
 
     def take_scale(atom: Atom, *, divides: bool = False) -> bool:
-        scale = _Scale(*axes.before_broadcasts(graph, atom, len(shape)), divides)
+        scale = _Statistic(*axes.before_broadcasts(graph, atom, len(shape)), divides)
         constant = [axis for axis in inner if scale.is_constant_along(axis)]
         if constant:
             inner[:] = constant
@@ -80,14 +86,29 @@ def _factorize(graph: Graph, total: JaxprEqn) -> tuple[_Terms, list[int]]:
             terms.arrays.append(atom)
 
     visit(total.invars[0], may_split=True)
+    for other, centred in (terms.arrays, terms.arrays[::-1]) if len(terms.arrays) == 2 else ():
+        eqn = graph.producer(centred)
+        if eqn and eqn.primitive.name == "sub" and aval(eqn.invars[0]).shape == shape:
+            mean = _Statistic(*axes.before_broadcasts(graph, eqn.invars[1], len(shape)))
+            if inner and all(map(mean.is_constant_along, inner)):
+                terms.arrays, terms.mean = [other, eqn.invars[0]], mean
+                break
     return terms, inner
 
 
 def _sum(total: JaxprEqn, terms: _Terms, inner: list[int], *values: jax.Array) -> jax.Array:
-    count = len(terms.arrays)
-    result = functools.reduce(jnp.multiply, values[:count]).sum(inner, keepdims=True)
-    for scale, value in zip(terms.scales, values[count:], strict=True):
-        value = axes.apply(value, scale.move)
+    arrays = list(values[: len(terms.arrays)])
+    statistics = [
+        axes.apply(value, statistic.move)
+        for statistic, value in zip(terms.statistics, values[len(arrays) :], strict=True)
+    ]
+    if terms.mean:
+        # Where sum(dy) is NaN the result is not finite anyway. The point is the dependence on dy,
+        # which stops XLA from merging this subtraction with that of the forward pass.
+        plain = arrays[0].sum(inner, keepdims=True)
+        arrays[1] -= jnp.where(jnp.isnan(plain), plain, statistics.pop())
+    result = functools.reduce(jnp.multiply, arrays).sum(inner, keepdims=True)
+    for scale, value in zip(terms.scales, statistics, strict=True):
         result = result / value if scale.divides else result * value
     result = result.sum(total.params["axes"])
     return result if terms.sign > 0 else -result
@@ -106,14 +127,15 @@ def _is_gradient_sum(eqn: JaxprEqn) -> bool:
     )
 
 
-def hoist_scales(graph: Graph) -> Graph:
+def simplify(graph: Graph) -> Graph:
     if jax.default_backend() != "cpu":
         return graph
     builder = Builder(graph)
     for eqn in graph.eqns:
         terms, inner = _factorize(graph, eqn) if _is_gradient_sum(eqn) else (_Terms(), [])
-        if any(aval(scale.source).ndim for scale in terms.scales):
-            operands = [*terms.arrays, *(scale.source for scale in terms.scales)]
+        sources = [statistic.source for statistic in terms.statistics]
+        if any(aval(source).ndim for source in sources):
+            operands = [*terms.arrays, *sources]
             builder.replace(eqn, functools.partial(_sum, eqn, terms, inner), operands)
         else:
             builder.keep(eqn)

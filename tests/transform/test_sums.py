@@ -30,6 +30,23 @@ def test_a_gradient_writes_no_scaled_copy():
     assert SHAPE not in results_of("mul", xdnn.accelerate(bias_gradient), *args)
 
 
+def test_a_batch_norm_does_not_store_its_centred_input():
+    def network(x, scale):
+        for _ in range(4):
+            x = xdnn.matmul(x, jnp.diag(scale))
+            mean = x.mean((0, 1, 2))
+            x = jax.nn.relu((x - mean) * (scale * jax.lax.rsqrt((x**2).mean((0, 1, 2)) - mean**2)))
+        return x.sum()
+
+    def temporaries(step):
+        args = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((8, 32, 32, 64), (64,)))
+        with xdnn.use_backend("native"):
+            return jax.jit(step).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+    step = jax.grad(network, 1)
+    assert temporaries(xdnn.accelerate(step)) < 0.85 * temporaries(step)
+
+
 def test_a_sum_scaled_against_overflow_keeps_its_order():
     def scaled(x):
         return ((x / x.max((0, 1, 2))) * (x / x.max((0, 1, 2)))).sum((0, 1, 2))
