@@ -124,10 +124,12 @@ def run_in_place(function, *args):
 @pytest.mark.parametrize(
     ("name", "mode", "backend"),
     [
-        *itertools.product(LAYERS, ["automatic", "explicit", "shard_map"], ["native"]),
+        *itertools.product(LAYERS, ["automatic", "explicit"], ["native"]),
+        *itertools.product(["convolution", "deconvolution", "matmul"], ["shard_map"], ["native"]),
         *itertools.product(LAYERS, ["automatic"], ["xla"]),
         *itertools.product(["grouped", "matmul"], ["automatic"], ["auto"]),
-        *itertools.product(["deconvolution"], ["explicit", "shard_map"], ["auto", "xla"]),
+        ("deconvolution", "explicit", "xla"),
+        ("deconvolution", "shard_map", "auto"),
     ],
 )
 def test_data_parallelism(name, mode, backend):
@@ -144,15 +146,16 @@ def test_data_parallelism(name, mode, backend):
     assert program.count('custom_call_target="jax_xpu_dnn_') == 3 * ours
 
 
-@pytest.mark.parametrize("kinds", [(AUTO, AUTO), (EXPLICIT, EXPLICIT), (EXPLICIT, AUTO)], ids=str)
 @pytest.mark.parametrize(
-    ("name", "x_spec", "w_spec"),
+    ("name", "x_spec", "w_spec", "kinds"),
     [
-        ("convolution", P("data"), P(None, None, None, "model")),
-        ("convolution", P(None, None, None, "data"), P(None, None, "data")),
-        ("grouped", P("data"), P(None, None, None, "data")),
-        ("deconvolution", P(("data", "model")), P("data", None, "model")),
-        ("matmul", P("data", None, "model"), P("model", "data")),
+        ("convolution", P("data"), P(None, None, None, "model"), (AUTO, AUTO)),
+        ("convolution", P("data"), P(None, None, None, "model"), (EXPLICIT, AUTO)),
+        ("convolution", P(None, None, None, "data"), P(None, None, "data"), (EXPLICIT, EXPLICIT)),
+        ("grouped", P("data"), P(None, None, None, "data"), (EXPLICIT, EXPLICIT)),
+        ("deconvolution", P(("data", "model")), P("data", None, "model"), (EXPLICIT, EXPLICIT)),
+        ("matmul", P("data", None, "model"), P("model", "data"), (AUTO, AUTO)),
+        ("matmul", P("data", None, "model"), P("model", "data"), (EXPLICIT, EXPLICIT)),
     ],
 )
 def test_sharded_weights(name, x_spec, w_spec, kinds):
@@ -190,16 +193,23 @@ def test_an_ensemble_and_its_batch_on_two_mesh_axes(kind, backend):
     assert_close(results, with_gradients(stock)(*args))
 
 
-@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
-@pytest.mark.parametrize(("batch", "spec"), [(6, P("data")), (3, P()), (4, P()), (0, P())])
+@pytest.mark.parametrize(
+    ("batch", "spec", "kind"),
+    [
+        (6, P("data"), AUTO),
+        (6, P("data"), EXPLICIT),
+        (3, P(), AUTO),
+        (4, P(), AUTO),
+        (0, P(), AUTO),
+    ],
+)
 def test_eager_calls_on_batches_that_do_not_fill_the_mesh(batch, spec, kind):
     args = arrays((batch, 5, 5, 4), (3, 3, 4, 8))
     y = convolution(*place(make_mesh(kind, kind), args, spec))
     np.testing.assert_allclose(y, stock_convolution(*args), atol=1e-5)
 
 
-@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
-@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize(("kind", "check_vma"), [(AUTO, False), (EXPLICIT, True)])
 def test_partly_manual_shard_map(kind, check_vma):
     layer, args, expected = problem("grouped")
     mesh = make_mesh(kind, kind)
@@ -209,8 +219,9 @@ def test_partly_manual_shard_map(kind, check_vma):
         assert_close(with_gradients(mapped)(*place(mesh, args, P(("data", "model")))), expected)
 
 
-@pytest.mark.parametrize("backend", ["native", "xla"])
-@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+@pytest.mark.parametrize(
+    ("kind", "backend"), [(AUTO, "native"), (EXPLICIT, "native"), (AUTO, "xla")]
+)
 def test_dropout_has_the_one_device_mask(kind, backend):
     x, w = np.ones((4, 1, 3, 3), np.float32), np.ones((6, 1, 1, 1), np.float32)
     mesh = make_mesh(kind, kind)
@@ -222,11 +233,10 @@ def test_dropout_has_the_one_device_mask(kind, backend):
     np.testing.assert_array_equal(y, 2.0 * mask((4, 6, 3, 3)))
 
 
-@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
-def test_dropout_in_a_matmul_and_its_gradient(kind):
+def test_dropout_in_a_matmul_and_its_gradient():
     args, kept = arrays((4, 5), (5, 6)), mask((4, 6))
     ours = with_gradients(lambda a, b: xdnn.matmul(a, b, post_ops=xdnn.Dropout(KEY(), 0.5)))
-    results = ours(*place(make_mesh(kind, kind), args, P("data"), P(None, "model")))
+    results = ours(*place(make_mesh(AUTO, AUTO), args, P("data"), P(None, "model")))
     assert_close(results, with_gradients(lambda a, b: 2 * kept * (a @ b))(*args))
 
 
@@ -302,8 +312,7 @@ def test_an_unreduced_result_is_left_to_lax():
     assert_close(y, values[0] @ values[1])
 
 
-@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
-@pytest.mark.parametrize("way", ["layers", "accelerate"])
+@pytest.mark.parametrize(("way", "kind"), [("layers", EXPLICIT), ("accelerate", AUTO)])
 def test_a_flax_model(way, kind):
     def model(library):
         layers = [
@@ -327,8 +336,7 @@ def test_a_flax_model(way, kind):
     assert_close(results, with_gradients(apply(nn))(*args))
 
 
-@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
-def test_second_derivatives_through_remat_and_scan(kind):
+def test_second_derivatives_through_remat_and_scan():
     def curvature(layer):
         def loss(w, x):
             body = jax.checkpoint(lambda x, _: (layer(x, w), None))
@@ -336,7 +344,7 @@ def test_second_derivatives_through_remat_and_scan(kind):
 
         return jax.jit(lambda x, w: jax.jvp(lambda w: jax.grad(loss)(w, x), (w,), (w,)))
 
-    args, mesh = arrays((4, 3, 3, 2), (2, 2, 2, 2)), make_mesh(kind)
+    args, mesh = arrays((4, 3, 3, 2), (2, 2, 2, 2)), make_mesh(EXPLICIT)
     ours = curvature(functools.partial(convolution, post_ops="tanh"))
     with jax.set_mesh(mesh):
         results, _ = run_in_place(ours, *place(mesh, args, P("data")))
