@@ -22,11 +22,13 @@ struct Plan {
         depthwise(fan_in > 0 && runs_depthwise(*isa.routines, problem.groups, fan_in, fan_out)),
         groups(depthwise ? 1 : problem.groups),
         columns(depthwise ? problem.groups * fan_out : fan_out),
-        kernel(choose_microkernel(isa, problem, {largest.taps() * fan_in, columns, line_values(), depthwise})),
+        kernel(choose_microkernel(isa, problem,
+                                  {largest.taps() * fan_in, columns, line_values(), depthwise})),
         // Zero points are taken out with the sum of all taps, and runs of rows cannot skip any.
         trim(kernel.a_type != DType::kU8 && kernel.row_run == 1) {
     const Index step = kernel.depth_step;
-    unrolled = 4 * round_up(line_values(), step) < 3 * largest.axes[2].taps * round_up(fan_in, step);
+    unrolled =
+        4 * round_up(line_values(), step) < 3 * largest.axes[2].taps * round_up(fan_in, step);
     tap_depth = unrolled ? fan_in : round_up(fan_in, step);
     const Blocking blocking = Blocking::of(kernel, depth(largest), columns);
     chunk_depth = blocking.depth;
@@ -35,22 +37,30 @@ struct Plan {
 
     images = problem.batch;
     int axis = problem.outer_rank;
-    for (; axis > 0 && problem.rhs.shape[axis - 1] == 1; --axis) images *= problem.result.shape[axis - 1];
+    for (; axis > 0 && problem.rhs.shape[axis - 1] == 1; --axis)
+      images *= problem.result.shape[axis - 1];
     weight_sets = problem.result.elements() / problem.result.elements(axis);
     weight_offsets = IndexMap(problem.result.shape, axis, problem.rhs);
     weight_zero_offsets = IndexMap(problem.result.shape, axis, problem.rhs_zero);
   }
 
   Index line_values() const { return largest.axes[2].taps * fan_in; }
-  Index line_depth(const Phase& phase) const { return round_up(phase.axes[2].taps * tap_depth, kernel.depth_step); }
-  Index depth(const Phase& phase) const { return phase.axes[0].taps * phase.axes[1].taps * line_depth(phase); }
+  Index line_depth(const Phase& phase) const {
+    return round_up(phase.axes[2].taps * tap_depth, kernel.depth_step);
+  }
+  Index depth(const Phase& phase) const {
+    return phase.axes[0].taps * phase.axes[1].taps * line_depth(phase);
+  }
   Index column_blocks() const { return ceil_div(columns, block_columns); }
   Index units() const { return phases * groups * column_blocks(); }
-  Index unit_bytes() const { return Panels(kernel, chunk_depth, smaller(block_columns, columns)).bytes(); }
+  Index unit_bytes() const {
+    return Panels(kernel, chunk_depth, smaller(block_columns, columns)).bytes();
+  }
   bool chunked() const { return depth(largest) > chunk_depth; }
 
   PixelFormat format(const Phase& phase, Index block) const {
-    const bool readable = problem.lhs.type == kernel.a_type && kernel.row_run == 1 && (trim || !phase.has_padding());
+    const bool readable =
+        problem.lhs.type == kernel.a_type && kernel.row_run == 1 && (trim || !phase.has_padding());
     if (depthwise) {
       PixelFormat format = depthwise_format(kernel, block, fan_in, fan_out);
       format.in_place = readable && fan_in * fan_out == 1 && columns % kernel.column_step == 0;
@@ -68,7 +78,9 @@ struct Plan {
   // Chooses the boxes and bundles. Neither changes the order of any sum.
   BoxGrid divide(const Threads& threads) {
     const Index all_pixels = BoxGrid(images, largest, INT32_MAX).box(0).pixels();
-    const auto fit_bundle = [&] { return chunked() ? 1 : even_piece(units(), cache_bytes() / 2 / unit_bytes()); };
+    const auto fit_bundle = [&] {
+      return chunked() ? 1 : even_piece(units(), cache_bytes() / 2 / unit_bytes());
+    };
     bundle = fit_bundle();
     Index pixels = smaller(all_pixels, 1024);
     if (bundle > 1 || depthwise) {
@@ -77,11 +89,15 @@ struct Plan {
       pixels = smaller(pixels, larger(cache_bytes() / 2 / pixel_bytes, 32 * kernel.rows));
     }
     while (true) {
-      const BoxGrid grid = fitting_boxes(images, largest, format(largest, smaller(block_columns, columns)), pixels, cache_bytes() / 2);
-      if (weight_sets * ceil_div(units(), bundle) * grid.count() >= threads.wanted_tasks()) return grid;
+      const BoxGrid grid =
+          fitting_boxes(images, largest, format(largest, smaller(block_columns, columns)), pixels,
+                        cache_bytes() / 2);
+      if (weight_sets * ceil_div(units(), bundle) * grid.count() >= threads.wanted_tasks())
+        return grid;
       // Threads that share pixels repeat no packing, so with few pixels the columns are cut first.
       const Index share = all_pixels / threads.count;
-      const bool cut_columns = chunked() ? pixels < 8 * block_columns : share < 4 * block_columns * bundle;
+      const bool cut_columns =
+          chunked() ? pixels < 8 * block_columns : share < 4 * block_columns * bundle;
       if (cut_columns && bundle > 1) {
         bundle = ceil_div(bundle, 2);
       } else if (cut_columns && block_columns > larger(column_step, 32)) {
@@ -142,7 +158,8 @@ class Worker {
       unit.phase = digits.rest();
       prepare_rows(unit, previous, box);
       previous = unit;
-      if (!regions_.starts.empty() || !packed) multiply(unit, weight_set, slot, slot + weight_bytes, packed);
+      if (!regions_.starts.empty() || !packed)
+        multiply(unit, weight_set, slot, slot + weight_bytes, packed);
     }
   }
 
@@ -158,7 +175,8 @@ class Worker {
       regions_.arrange(phase_, box, window_, kernel_.row_run, plan_.trim);
     }
     if (!moved && unit.group == previous.group) return;
-    const Index channel = (plan_.depthwise ? unit.column / plan_.fan_out : unit.group) * plan_.fan_in;
+    const Index channel =
+        (plan_.depthwise ? unit.column / plan_.fan_out : unit.group) * plan_.fan_in;
     base_ = window_.fill(channel);
     if (kernel_.a_type != DType::kU8) return;
     const auto& [depth, height, width] = phase_.axes;
@@ -178,7 +196,8 @@ class Worker {
   // Calls `visit(z, y, x, k, channels)` for those of `taps` that have channels in the chunk; `k` is
   // the place of the first such channel in it.
   template <class Visit>
-  void for_taps(const std::array<Interval, kSpatialAxes>& taps, Interval chunk, Index channels, Index line_channels, Visit visit) const {
+  void for_taps(const std::array<Interval, kSpatialAxes>& taps, Interval chunk, Index channels,
+                Index line_channels, Visit visit) const {
     const Index line_depth = plan_.line_depth(phase_);
     for (Index z = taps[0].first; z < taps[0].end; ++z) {
       for (Index y = taps[1].first; y < taps[1].end; ++y) {
@@ -188,7 +207,8 @@ class Worker {
           const Index start = line + x * plan_.tap_depth;
           const Index end = line_channels ? line + line_channels : start + channels;
           const Interval own = {larger(start, chunk.first), smaller(end, chunk.end)};
-          if (own.size() > 0) visit(z, y, x, own.first - chunk.first, Interval{own.first - start, own.end - start});
+          if (own.size() > 0)
+            visit(z, y, x, own.first - chunk.first, Interval{own.first - start, own.end - start});
           if (line_channels) break;
         }
       }
@@ -201,20 +221,23 @@ class Worker {
     auto taps = region.taps;
     // An unrolled line is one block, padding and all.
     if (plan_.unrolled) taps[2] = {0, phase_.axes[2].taps};
-    for_taps(taps, chunk, plan_.tap_depth, format_.line_pitch, [&](Index z, Index y, Index x, Index k, Interval channels) {
-      const Index tap = window_.tap_offset(z, y, x);
-      if (plan_.depthwise) {
-        for (Index c = channels.first; c < channels.end; ++c) blocks_.push_back({tap + c * plane, k++ * panels.row_stride, 1});
-        return;
-      }
-      const Block block = {tap + channels.first * size, panels.offset(k), channels.size()};
-      Block* last = blocks_.empty() ? nullptr : &blocks_.back();
-      if (last && last->a + last->depth * size == block.a && last->b + panels.offset(last->depth) == block.b) {
-        last->depth += block.depth;
-      } else {
-        blocks_.push_back(block);
-      }
-    });
+    for_taps(taps, chunk, plan_.tap_depth, format_.line_pitch,
+             [&](Index z, Index y, Index x, Index k, Interval channels) {
+               const Index tap = window_.tap_offset(z, y, x);
+               if (plan_.depthwise) {
+                 for (Index c = channels.first; c < channels.end; ++c)
+                   blocks_.push_back({tap + c * plane, k++ * panels.row_stride, 1});
+                 return;
+               }
+               const Block block = {tap + channels.first * size, panels.offset(k), channels.size()};
+               Block* last = blocks_.empty() ? nullptr : &blocks_.back();
+               if (last && last->a + last->depth * size == block.a &&
+                   last->b + panels.offset(last->depth) == block.b) {
+                 last->depth += block.depth;
+               } else {
+                 blocks_.push_back(block);
+               }
+             });
   }
 
   // One tap of one group: rows are the channels read, and columns those written.
@@ -222,14 +245,22 @@ class Worker {
     const Convolution& problem = plan_.problem;
     const Array &w = problem.rhs, &zero = problem.rhs_zero;
     const Index features = w.shape.back();
-    Matrix all = {w.data, w.type, features, 1, reinterpret_cast<const std::int32_t*>(zero.data), zero.stride(w.rank() - 2), zero.stride(w.rank() - 1)};
-    all.data += (plan_.weight_offsets(weight_set) + tap * problem.channels * features) * size_of(w.type);
+    Matrix all = {w.data,
+                  w.type,
+                  features,
+                  1,
+                  reinterpret_cast<const std::int32_t*>(zero.data),
+                  zero.stride(w.rank() - 2),
+                  zero.stride(w.rank() - 1)};
+    all.data +=
+        (plan_.weight_offsets(weight_set) + tap * problem.channels * features) * size_of(w.type);
     if (all.zero) all.zero += plan_.weight_zero_offsets(weight_set);
     const Matrix own = all.at(0, group * problem.features);
     return problem.pass == Pass::kData ? own.transposed() : own;
   }
 
-  void pack_depthwise(const Panels& panels, Index k, Index weight_set, Index tap, const Unit& unit, Interval channels) {
+  void pack_depthwise(const Panels& panels, Index k, Index weight_set, Index tap, const Unit& unit,
+                      Interval channels) {
     const Index fan_out = plan_.fan_out, first = unit.column / fan_out;
     // The columns of all groups lie at one stride, except in a data gradient with several of each.
     const bool even = plan_.problem.pass == Pass::kForward || fan_out == 1;
@@ -240,29 +271,38 @@ class Worker {
         weights.column_stride = plan_.fan_in;
         weights.zero_column_stride = plan_.fan_in * weights.zero_row_stride;
       }
-      const Rows to = {panels.data + panels.offset(k) + n * size_of(kernel_.b_type), panels.row_stride};
+      const Rows to = {panels.data + panels.offset(k) + n * size_of(kernel_.b_type),
+                       panels.row_stride};
       packer_.gather(to, kernel_.b_type, weights, channels.size(), columns);
     }
   }
 
   void pack(const Panels& panels, Interval chunk, const Unit& unit, Index weight_set) {
-    if (plan_.depth(phase_) != phase_.taps() * plan_.fan_in) std::memset(panels.data, 0, panels.bytes());
+    if (plan_.depth(phase_) != phase_.taps() * plan_.fan_in)
+      std::memset(panels.data, 0, panels.bytes());
     const auto& axes = phase_.axes;
-    const std::array all = {Interval{0, axes[0].taps}, Interval{0, axes[1].taps}, Interval{0, axes[2].taps}};
-    for_taps(all, chunk, plan_.fan_in, 0, [&](Index z, Index y, Index x, Index k, Interval channels) {
-      const Index coordinates[] = {z, y, x};
-      Index tap = 0;
-      for (int i = 0; i < kSpatialAxes; ++i) tap = tap * axes[i].weight_size + axes[i].weight_start + coordinates[i] * axes[i].weight_step;
-      if (plan_.depthwise) return pack_depthwise(panels, k, weight_set, tap, unit, channels);
-      const Matrix weights = tap_weights(weight_set, tap, unit.group);
-      packer_.pack(panels, kernel_.b_type, k, weights.at(channels.first, unit.column), channels.size());
-    });
+    const std::array all = {Interval{0, axes[0].taps}, Interval{0, axes[1].taps},
+                            Interval{0, axes[2].taps}};
+    for_taps(all, chunk, plan_.fan_in, 0,
+             [&](Index z, Index y, Index x, Index k, Interval channels) {
+               const Index coordinates[] = {z, y, x};
+               Index tap = 0;
+               for (int i = 0; i < kSpatialAxes; ++i)
+                 tap = tap * axes[i].weight_size + axes[i].weight_start +
+                       coordinates[i] * axes[i].weight_step;
+               if (plan_.depthwise)
+                 return pack_depthwise(panels, k, weight_set, tap, unit, channels);
+               const Matrix weights = tap_weights(weight_set, tap, unit.group);
+               packer_.pack(panels, kernel_.b_type, k, weights.at(channels.first, unit.column),
+                            channels.size());
+             });
   }
 
   void multiply(const Unit& unit, Index weight_set, Byte* weights, Byte* column_sums, bool packed) {
     const Index depth = plan_.depth(phase_), row_run = kernel_.row_run;
     const bool bytes = kernel_.a_type == DType::kU8;
-    if (depth > plan_.chunk_depth) multiplier_.begin(Index(regions_.result_rows.size()), unit.columns);
+    if (depth > plan_.chunk_depth)
+      multiplier_.begin(Index(regions_.result_rows.size()), unit.columns);
     for (Index k = 0; k == 0 || k < depth; k += plan_.chunk_depth) {
       const Interval range = {k, smaller(k + plan_.chunk_depth, depth)};
       const Chunk chunk = {k == 0, range.end == depth};
@@ -273,8 +313,13 @@ class Worker {
       for (const Region& region : regions_.regions) {
         list_blocks(region, range, panels);
         const Index slot = region.runs.first * row_run;
-        const RowSet rows = {base_, std::span(regions_.starts).subspan(region.runs.first, region.runs.size()), window_.step(2)};
-        const Destination destination = {regions_.result_rows.data() + slot, unit.group * plan_.columns + unit.column, bytes ? zeros_.data() + slot : nullptr, reinterpret_cast<std::int32_t*>(column_sums), slot};
+        const RowSet rows = {
+            base_, std::span(regions_.starts).subspan(region.runs.first, region.runs.size()),
+            window_.step(2)};
+        const Destination destination = {
+            regions_.result_rows.data() + slot, unit.group * plan_.columns + unit.column,
+            bytes ? zeros_.data() + slot : nullptr,
+            bytes ? reinterpret_cast<std::int32_t*>(column_sums) : nullptr, slot};
         multiplier_.multiply(rows, panels, blocks_, chunk, output_, destination);
       }
     }
@@ -302,7 +347,8 @@ class Worker {
 void convolve(const Convolution& problem, const Threads& all_threads) {
   Plan plan(problem);
   // A value that is read or written costs about as much as several multiply-adds.
-  const Threads threads = all_threads.for_work(double(problem.result.elements()) * double(plan.largest.taps() * plan.fan_in + 16));
+  const Threads threads = all_threads.for_work(double(problem.result.elements()) *
+                                               double(plan.largest.taps() * plan.fan_in + 16));
   const BoxGrid grid = plan.divide(threads);
   const Images images(problem, problem.lhs, problem.lhs_zero);
   const Output output(*plan.isa.routines, problem, problem.result.rank() - 1);

@@ -19,13 +19,15 @@ class IndexMap {
     for (int axis = end - 1; axis >= first; divisor *= shape[axis--]) {
       if (shape[axis] == 1 || stride(axis) == 0) continue;
       RowAxis* inner = axes_.empty() ? nullptr : &axes_.back();
-      if (inner && inner->divisor * inner->size == divisor && inner->stride * inner->size == stride(axis)) {
+      if (inner && inner->divisor * inner->size == divisor &&
+          inner->stride * inner->size == stride(axis)) {
         inner->size *= shape[axis];
       } else {
         axes_.push_back({divisor, shape[axis], stride(axis)});
       }
     }
-    if (!axes_.empty() && axes_.back().divisor * axes_.back().size == divisor) axes_.back().size = 0;
+    if (!axes_.empty() && axes_.back().divisor * axes_.back().size == divisor)
+      axes_.back().size = 0;
   }
 
   // For an array that broadcasts along the first `end` axes of `shape`.

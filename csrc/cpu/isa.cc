@@ -31,7 +31,8 @@ bool may_use_amx() {
   if (!__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx)) return false;
   // Linux traps the first tile instruction of a process that has not asked for the registers.
   constexpr long kRequestPermission = 0x1023, kTileData = 18;
-  return (edx & kBf16TileInt8) == kBf16TileInt8 && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  return (edx & kBf16TileInt8) == kBf16TileInt8 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 
 void add_x86(std::vector<Isa>& isas) {
@@ -40,12 +41,13 @@ void add_x86(std::vector<Isa>& isas) {
     return supported;
   };
 #define XDNN_HAS __builtin_cpu_supports
-  static_cast<void>(
-      add(XDNN_HAS("avx2") && XDNN_HAS("fma"), "avx2", kAvx2Kernels) &&
-      add(XDNN_HAS("avx512f") && XDNN_HAS("avx512bw") && XDNN_HAS("avx512dq") && XDNN_HAS("avx512vl"), "avx512", kAvx512Kernels) &&
-      add(XDNN_HAS("avx512vnni"), "avx512_vnni", kVnniKernels) &&
-      add(XDNN_HAS("avx512bf16"), "avx512_bf16", kBf16Kernels) &&
-      add(may_use_amx(), "amx", kAmxKernels));
+  static_cast<void>(add(XDNN_HAS("avx2") && XDNN_HAS("fma"), "avx2", kAvx2Kernels) &&
+                    add(XDNN_HAS("avx512f") && XDNN_HAS("avx512bw") && XDNN_HAS("avx512dq") &&
+                            XDNN_HAS("avx512vl"),
+                        "avx512", kAvx512Kernels) &&
+                    add(XDNN_HAS("avx512vnni"), "avx512_vnni", kVnniKernels) &&
+                    add(XDNN_HAS("avx512bf16"), "avx512_bf16", kBf16Kernels) &&
+                    add(may_use_amx(), "amx", kAmxKernels));
 #undef XDNN_HAS
 }
 #endif
@@ -75,13 +77,13 @@ Range zero_range(const Array& operand, const Array& zero) {
   if (!zero.data || zero.elements() == 0) return {shift, shift};
   const auto* first = reinterpret_cast<const std::int32_t*>(zero.data);
   const auto [low, high] = std::minmax_element(first, first + zero.elements());
-  if (*low < -255 || *high > 255) throw std::invalid_argument("a zero point lies outside [-255, 255]");
   return {*low + shift, *high + shift};
 }
 
 // The operand types of A that give exact sums, the fastest first. f64 is the 64-bit accumulator.
 std::vector<DType> integer_types(const Contraction& problem, Demand demand, Range lhs, Range rhs) {
   const auto reach = [](Range zero) { return larger(zero.high, 255 - zero.low); };
+  if (larger(reach(lhs), reach(rhs)) > INT16_MAX) return {DType::kF64};
   const double largest_sum = double(demand.terms) * double(reach(lhs) * reach(rhs));
   if (demand.depthwise) return {largest_sum <= 0x1p24 ? DType::kF32 : DType::kF64};
   const bool wraps = problem.steps.empty() && problem.result.type == DType::kI32;
@@ -106,7 +108,8 @@ const Microkernel* find(const Isa& isa, DType type, Form form, Index columns) {
   for (const Microkernel* kernel : isa.microkernels) {
     if (kernel->a_type != type || kernel->form != form) continue;
     // A narrow kernel follows its wide one, and serves if it covers all the columns.
-    if (!best || (kernel->row_run == best->row_run && kernel->rows > best->rows && kernel->columns >= columns)) {
+    if (!best || (kernel->row_run == best->row_run && kernel->rows > best->rows &&
+                  kernel->columns >= columns)) {
       best = kernel;
     }
   }
@@ -127,7 +130,8 @@ const Isa& current_isa() {
 
 void use_isa(std::string_view name) {
   const auto& isas = supported_isas();
-  const auto isa = std::find_if(isas.begin(), isas.end(), [&](const Isa& i) { return i.name == name; });
+  const auto isa =
+      std::find_if(isas.begin(), isas.end(), [&](const Isa& i) { return i.name == name; });
   if (isa == isas.end()) throw std::invalid_argument("this processor lacks " + std::string(name));
   selected = &*isa;
 }

@@ -18,7 +18,8 @@ struct Plan {
         blocking(Blocking::of(kernel, m.depth, m.columns)),
         chunks(larger(ceil_div(m.depth, blocking.depth), 1)) {
     const Matrix b = m.b(0, 0);
-    in_place = m.rows <= kMatvecRows && m.depth > 0 && kernel.sum_type != DType::kF64 && (b.row_stride == 1 || b.column_stride == 1);
+    in_place = m.rows <= kMatvecRows && m.depth > 0 && kernel.sum_type != DType::kF64 &&
+               (b.row_stride == 1 || b.column_stride == 1);
   }
 
   Index pieces() const { return m.terms * chunks; }
@@ -40,7 +41,12 @@ struct Task {
 class Worker {
  public:
   Worker(const Plan& plan, const Output& output)
-      : plan_(plan), m_(plan.m), kernel_(plan.kernel), output_(output), packer_(*plan.isa.routines), multiplier_(kernel_) {}
+      : plan_(plan),
+        m_(plan.m),
+        kernel_(plan.kernel),
+        output_(output),
+        packer_(*plan.isa.routines),
+        multiplier_(kernel_) {}
 
   void run(const Task& task) {
     list_rows(task);
@@ -56,8 +62,11 @@ class Worker {
       const Matrix a = m_.a(task.batch, term).at(task.rows.first, k);
       for (Index row = 0; row < task.rows.size(); row += band) {
         const RowSet rows = rows_of(a.at(row, 0), smaller(task.rows.size() - row, band), depth);
-        const Destination destination = {result_rows_.data() + row, task.columns.first, zeros_.empty() ? nullptr : zeros_.data() + row, column_sums_, row};
-        multiplier_.multiply(rows, panels_, {&all, depth > 0 ? 1u : 0u}, chunk, output_, destination);
+        const Destination destination = {result_rows_.data() + row, task.columns.first,
+                                         zeros_.empty() ? nullptr : zeros_.data() + row,
+                                         column_sums_, row};
+        multiplier_.multiply(rows, panels_, {&all, depth > 0 ? 1u : 0u}, chunk, output_,
+                             destination);
       }
     }
   }
@@ -67,21 +76,26 @@ class Worker {
     const Index first = m_.result_row(task.batch, task.rows.first);
     const Index step = m_.result_row(task.batch, task.rows.first + 1) - first;
     result_rows_.assign(round_up(task.rows.size(), kernel_.row_run), kNoRow);
-    for (Index i = 0; i < task.rows.size(); ++i) result_rows_[i] = task.first_row + first + i * step;
+    for (Index i = 0; i < task.rows.size(); ++i)
+      result_rows_[i] = task.first_row + first + i * step;
     if (kernel_.a_type != DType::kU8) return;
     const Matrix a = m_.a(task.batch, 0);
     zeros_.resize(result_rows_.size());
-    for (Index i = 0; i < task.rows.size(); ++i) zeros_[i] = unsigned_zero(a.at(task.rows.first + i, 0));
+    for (Index i = 0; i < task.rows.size(); ++i)
+      zeros_[i] = unsigned_zero(a.at(task.rows.first + i, 0));
   }
 
   void pack(const Matrix& b, Index depth, Index columns, Chunk chunk) {
-    if (plan_.pieces() == 1 && panels_.data && packed_ == std::pair(b.data, b.zero) && columns == panels_.columns) return;
+    if (plan_.pieces() == 1 && panels_.data && packed_ == std::pair(b.data, b.zero) &&
+        columns == panels_.columns)
+      return;
     packed_ = {b.data, b.zero};
     panels_ = Panels(kernel_, round_up(depth, kernel_.depth_step), columns);
     panels_.data = weights_.reserve(Panels(kernel_, plan_.blocking.depth, columns).bytes());
     for (Index n = 0; n < columns && depth < panels_.depth; n += panels_.width) {
       const Index written = panels_.offset(depth);
-      std::memset(panels_.data + n / panels_.width * panels_.panel_stride + written, 0, panels_.panel_stride - written);
+      std::memset(panels_.data + n / panels_.width * panels_.panel_stride + written, 0,
+                  panels_.panel_stride - written);
     }
     packer_.pack(panels_, kernel_.b_type, 0, b, depth);
     if (kernel_.a_type != DType::kU8) return;
@@ -93,11 +107,14 @@ class Worker {
   RowSet rows_of(const Matrix& a, Index rows, Index depth) {
     const Index size = size_of(kernel_.a_type);
     RowSet set = {a.data, {}, a.row_stride * size};
-    if (a.type != kernel_.a_type || a.column_stride != 1 || depth < panels_.depth || kernel_.row_run > 1) {
+    if (a.type != kernel_.a_type || a.column_stride != 1 || depth < panels_.depth ||
+        kernel_.row_run > 1) {
       set.run_stride = spread_stride(panels_.depth * size);
-      const Rows copy = {staged_.reserve(round_up(rows, kernel_.row_run) * set.run_stride), set.run_stride};
+      const Rows copy = {staged_.reserve(round_up(rows, kernel_.row_run) * set.run_stride),
+                         set.run_stride};
       packer_.gather(copy, kernel_.a_type, a, rows, depth);
-      for (Index i = 0; i < rows && depth < panels_.depth; ++i) std::memset(copy[i] + depth * size, 0, (panels_.depth - depth) * size);
+      for (Index i = 0; i < rows && depth < panels_.depth; ++i)
+        std::memset(copy[i] + depth * size, 0, (panels_.depth - depth) * size);
       set.base = copy.data;
     }
     starts_.clear();
@@ -126,13 +143,16 @@ void multiply_in_place(const Plan& plan, const Output& output, const Threads& th
   const Routines& routines = *plan.isa.routines;
   const DType type = plan.kernel.sum_type;
   // Long pieces of B's rows matter more than an even load.
-  const Index shares = ceil_div(m.b(0, 0).column_stride == 1 ? threads.count : threads.wanted_tasks(), m.batches);
-  const Index width = even_piece(m.columns, smaller(round_up(ceil_div(m.columns, shares), 64), 4096 / m.rows), 64);
+  const Index shares =
+      ceil_div(m.b(0, 0).column_stride == 1 ? threads.count : threads.wanted_tasks(), m.batches);
+  const Index width =
+      even_piece(m.columns, smaller(round_up(ceil_div(m.columns, shares), 64), 4096 / m.rows), 64);
   const Index blocks = ceil_div(m.columns, width);
   run_tasks(threads, m.batches * blocks, [&](TaskQueue& queue) {
     Packer packer(routines);
     Scratch x_memory, sum_memory;
-    const Index x_stride = spread_stride(4 * smaller(m.depth, kChunk)), sum_stride = spread_stride(4 * width);
+    const Index x_stride = spread_stride(4 * smaller(m.depth, kChunk)),
+                sum_stride = spread_stride(4 * width);
     const Rows x = {x_memory.reserve(m.rows * x_stride), x_stride};
     const Rows sums = {sum_memory.reserve(m.rows * sum_stride), sum_stride};
     while (const auto task = queue.next()) {
@@ -142,9 +162,11 @@ void multiply_in_place(const Plan& plan, const Output& output, const Threads& th
       for (Index term = 0; term < m.terms; ++term) {
         for (Index k = 0; k < m.depth; k += kChunk) {
           const Index depth = smaller(m.depth - k, kChunk);
-          for (Index i = 0; i < m.rows; ++i) std::memset(x[i] + 4 * depth, 0, round_up(4 * depth, kMaxVectorBytes) - 4 * depth);
+          for (Index i = 0; i < m.rows; ++i)
+            std::memset(x[i] + 4 * depth, 0, round_up(4 * depth, kMaxVectorBytes) - 4 * depth);
           packer.gather(x, type, m.a(batch, term).at(0, k), m.rows, depth);
-          routines.matvec({x, sums, m.b(batch, term).at(k, column), m.rows, depth, columns, type == DType::kI32});
+          routines.matvec({x, sums, m.b(batch, term).at(k, column), m.rows, depth, columns,
+                           type == DType::kI32});
         }
       }
       const Index first = m.result_row(batch, 0);
@@ -158,12 +180,16 @@ void multiply_packed(const Plan& plan, const Output& output, const Threads& thre
   const Microkernel& kernel = plan.kernel;
   const Index natural_tasks = m.batches * ceil_div(m.rows, 128) * ceil_div(m.columns, 128);
   const bool splittable = is_float(m.problem.lhs.type) || is_float(m.problem.rhs.type);
-  const Index parts = splittable ? smaller(split_count(natural_tasks, m.terms * m.depth), plan.pieces()) : 1;
+  const Index parts =
+      splittable ? smaller(split_count(natural_tasks, m.terms * m.depth), plan.pieces()) : 1;
 
   Index width = plan.blocking.columns;
   // Sums in several pieces repack B for each block of rows, and keep the block's sums meanwhile.
-  Index height = even_piece(m.rows, plan.pieces() > 1 ? smaller((1 << 19) / width, 2048) : 512, kernel.rows);
-  const auto tasks = [&] { return parts * m.batches * ceil_div(m.rows, height) * ceil_div(m.columns, width); };
+  Index height =
+      even_piece(m.rows, plan.pieces() > 1 ? smaller((1 << 19) / width, 2048) : 512, kernel.rows);
+  const auto tasks = [&] {
+    return parts * m.batches * ceil_div(m.rows, height) * ceil_div(m.columns, width);
+  };
   while (tasks() < threads.wanted_tasks()) {
     // Threads that share rows repeat no packing of B.
     const bool narrower = width > larger(kernel.columns, 32), shorter = height > 4 * kernel.rows;
@@ -178,7 +204,8 @@ void multiply_packed(const Plan& plan, const Output& output, const Threads& thre
   }
 
   const Index result_rows = m.problem.result.elements() / m.columns;
-  const SplitOutput split(*plan.isa.routines, output, parts, result_rows, m.columns, kernel.sum_type);
+  const SplitOutput split(*plan.isa.routines, output, parts, result_rows, m.columns,
+                          kernel.sum_type);
   run_tasks(threads, tasks(), [&](TaskQueue& queue) {
     Worker worker(plan, split.target());
     while (const auto index = queue.next()) {
@@ -203,7 +230,8 @@ void matmul(const Matmul& problem, const Threads& threads) {
   const Matrices& m = plan.m;
   const Output output(*plan.isa.routines, m.problem, m.column_axis);
   // A value that is read or written costs about as much as several multiply-adds.
-  const double work = double(problem.result.elements()) * double(m.terms * m.depth + 16) + 4.0 * double(problem.lhs.elements() + problem.rhs.elements());
+  const double work = double(problem.result.elements()) * double(m.terms * m.depth + 16) +
+                      4.0 * double(problem.lhs.elements() + problem.rhs.elements());
   (plan.in_place ? multiply_in_place : multiply_packed)(plan, output, threads.for_work(work));
 }
 

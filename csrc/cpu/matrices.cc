@@ -33,9 +33,13 @@ bool Matrices::Axis::absorb(const Axis& outer) {
 }
 
 Matrices::Axis Matrices::strided(const MatmulAxis& axis) const {
-  const auto stride = [](const Array& array, int index) { return index == kAbsent ? 0 : array.stride(index); };
+  const auto stride = [](const Array& array, int index) {
+    return index == kAbsent ? 0 : array.stride(index);
+  };
   return {axis.size,
-          {stride(problem.lhs, axis.lhs), stride(problem.rhs, axis.rhs), stride(problem.lhs_zero, axis.lhs), stride(problem.rhs_zero, axis.rhs), stride(problem.result, axis.result)}};
+          {stride(problem.lhs, axis.lhs), stride(problem.rhs, axis.rhs),
+           stride(problem.lhs_zero, axis.lhs), stride(problem.rhs_zero, axis.rhs),
+           stride(problem.result, axis.result)}};
 }
 
 void Matrices::append_outer(std::vector<Axis>& axes, const Axis& outer) {
@@ -44,7 +48,8 @@ void Matrices::append_outer(std::vector<Axis>& axes, const Axis& outer) {
 
 Matrices::Axis Matrices::take_largest(std::vector<Axis>& axes) {
   if (axes.empty()) return {};
-  const auto largest = std::max_element(axes.begin(), axes.end(), [](auto& a, auto& b) { return a.size < b.size; });
+  const auto largest =
+      std::max_element(axes.begin(), axes.end(), [](auto& a, auto& b) { return a.size < b.size; });
   const Axis axis = *largest;
   axes.erase(largest);
   return axis;
@@ -56,7 +61,8 @@ Index Matrices::flatten(const std::vector<Axis>& axes, Offsets& offsets) {
   for (auto axis = axes.rbegin(); axis != axes.rend(); ++axis) shape.push_back(axis->size);
   const int rank = int(shape.size());
   for (int role = 0; role < kRoles; ++role) {
-    offsets[role] = IndexMap(shape, 0, rank, [&](int i) { return axes[rank - 1 - i].strides[role]; });
+    offsets[role] =
+        IndexMap(shape, 0, rank, [&](int i) { return axes[rank - 1 - i].strides[role]; });
   }
   return Array{.shape = shape}.elements();
 }
@@ -65,7 +71,8 @@ Matrices::Matrices(const Matmul& original) : problem(with_columns_on_the_right(o
   const int rank = problem.result.rank();
   for (column_axis = rank; column_axis > 0; --column_axis) {
     const MatmulAxis& axis = problem.axes[column_axis - 1];
-    const bool fits = axis.size == 1 || (axis.lhs == kAbsent && Output::can_merge_columns(problem, column_axis - 1));
+    const bool fits = axis.size == 1 ||
+                      (axis.lhs == kAbsent && Output::can_merge_columns(problem, column_axis - 1));
     if (!fits || !column_.absorb(strided(axis))) break;
   }
 
@@ -81,18 +88,22 @@ Matrices::Matrices(const Matmul& original) : problem(with_columns_on_the_right(o
   if (problem.lhs.elements() == 0) {
     depth_.size = 0;
   } else {
-    for (int i = int(problem.axes.size()) - 1; i >= rank; --i) append_outer(summed_axes, strided(problem.axes[i]));
+    for (int i = int(problem.axes.size()) - 1; i >= rank; --i)
+      append_outer(summed_axes, strided(problem.axes[i]));
     depth_ = take_largest(summed_axes);
   }
   terms = flatten(summed_axes, term_offsets_);
   rows = row_.size, depth = depth_.size, columns = column_.size;
 }
 
-Matrix Matrices::operand(Role role, Index batch, Index term, const Axis& row, const Axis& column) const {
+Matrix Matrices::operand(Role role, Index batch, Index term, const Axis& row,
+                         const Axis& column) const {
   const Array& values = role == kLhs ? problem.lhs : problem.rhs;
-  const auto* zero = reinterpret_cast<const std::int32_t*>((role == kLhs ? problem.lhs_zero : problem.rhs_zero).data);
+  const auto* zero = reinterpret_cast<const std::int32_t*>(
+      (role == kLhs ? problem.lhs_zero : problem.rhs_zero).data);
   const Role zero_role = role == kLhs ? kLhsZero : kRhsZero;
-  return {values.data + (batch_offsets_[role](batch) + term_offsets_[role](term)) * size_of(values.type),
+  return {values.data +
+              (batch_offsets_[role](batch) + term_offsets_[role](term)) * size_of(values.type),
           values.type,
           row.strides[role],
           column.strides[role],
@@ -101,9 +112,13 @@ Matrix Matrices::operand(Role role, Index batch, Index term, const Axis& row, co
           column.strides[zero_role]};
 }
 
-Matrix Matrices::a(Index batch, Index term) const { return operand(kLhs, batch, term, row_, depth_); }
+Matrix Matrices::a(Index batch, Index term) const {
+  return operand(kLhs, batch, term, row_, depth_);
+}
 
-Matrix Matrices::b(Index batch, Index term) const { return operand(kRhs, batch, term, depth_, column_); }
+Matrix Matrices::b(Index batch, Index term) const {
+  return operand(kRhs, batch, term, depth_, column_);
+}
 
 Index Matrices::result_row(Index batch, Index row) const {
   return (batch_offsets_[kResult](batch) + row * row_.strides[kResult]) / columns;

@@ -26,7 +26,8 @@ Byte* Scratch::reserve(Index bytes) {
   bytes += kMaxVectorBytes;
   if (bytes <= own_.bytes) return own_.data.get();
   release();
-  const auto fit = std::find_if(pool.begin(), pool.end(), [&](auto& a) { return a.bytes >= bytes; });
+  const auto fit =
+      std::find_if(pool.begin(), pool.end(), [&](auto& a) { return a.bytes >= bytes; });
   if (fit != pool.end()) {
     std::swap(own_, *fit);
     std::rotate(pool.begin(), fit, fit + 1);

@@ -13,10 +13,14 @@ Multiplier::~Multiplier() {
 }
 
 template <class SumsOf, class Finish>
-void Multiplier::for_tiles(const RowSet& a, const Panels& b, std::span<const Block> blocks, bool accumulate, Index c_run_stride, SumsOf sums_of, Finish finish) const {
+void Multiplier::for_tiles(const RowSet& a, const Panels& b, std::span<const Block> blocks,
+                           bool accumulate, Index c_run_stride, SumsOf sums_of,
+                           Finish finish) const {
   const Byte* rows[kMaxTileRows];
   Byte* sums[kMaxTileRows];
-  Tile tile = {rows, a.run_stride, b.data, b.row_stride, b.panel_stride, blocks.data(), Index(blocks.size()), sums, c_run_stride, 0, b.columns, accumulate};
+  Tile tile = {
+      rows, a.run_stride, b.data, b.row_stride, b.panel_stride, blocks.data(), Index(blocks.size()),
+      sums, c_run_stride, 0,      b.columns,    accumulate};
   // Tiles of even height, since a very short one cannot keep the multipliers busy.
   const Index total = Index(a.starts.size()), tallest = kernel_.rows / kernel_.row_run;
   for (Index first = 0; first < total; first += tile.runs) {
@@ -31,20 +35,27 @@ void Multiplier::for_tiles(const RowSet& a, const Panels& b, std::span<const Blo
   }
 }
 
-void Multiplier::multiply(const RowSet& a, const Panels& b, std::span<const Block> blocks, Rows sums, bool accumulate) const {
-  for_tiles(a, b, blocks, accumulate, sums.stride,
+void Multiplier::multiply(const RowSet& a, const Panels& b, std::span<const Block> blocks,
+                          Rows sums, bool accumulate) const {
+  for_tiles(
+      a, b, blocks, accumulate, sums.stride,
       [&](Index first, Index run) { return sums[(first + run) * kernel_.row_run]; },
       [](Index, const Tile&) {});
 }
 
-void Multiplier::begin(Index slots, Index columns) { kept_ = between_chunks_.reserve(slots * sum_stride(columns)); }
+void Multiplier::begin(Index slots, Index columns) {
+  kept_ = between_chunks_.reserve(slots * sum_stride(columns));
+}
 
-void Multiplier::multiply(const RowSet& a, const Panels& b, std::span<const Block> blocks, Chunk chunk, const Output& output, const Destination& destination) {
+void Multiplier::multiply(const RowSet& a, const Panels& b, std::span<const Block> blocks,
+                          Chunk chunk, const Output& output, const Destination& destination) {
   const Index row_run = kernel_.row_run;
-  if (output.takes_directly(kernel_.sum_type) && row_run == 1 && b.columns % kernel_.column_step == 0 && !destination.zeros) {
+  if (output.takes_directly(kernel_.sum_type) && row_run == 1 &&
+      b.columns % kernel_.column_step == 0 && !destination.zeros) {
     const Rows result = output.rows();
     const Index offset = destination.column * size_of(kernel_.sum_type);
-    for_tiles(a, b, blocks, !chunk.first, 0,
+    for_tiles(
+        a, b, blocks, !chunk.first, 0,
         [&](Index first, Index run) { return result[destination.rows[first + run]] + offset; },
         [](Index, const Tile&) {});
     return;
@@ -52,8 +63,12 @@ void Multiplier::multiply(const RowSet& a, const Panels& b, std::span<const Bloc
 
   const bool whole = chunk.first && chunk.last;
   const Index stride = sum_stride(b.columns);
-  const Rows sums = {whole ? tile_.reserve(kernel_.rows * stride) : kept_ + destination.first_slot * stride, stride};
-  const auto sums_of = [&](Index first, Index run) { return sums[((whole ? 0 : first) + run) * row_run]; };
+  const Rows sums = {
+      whole ? tile_.reserve(kernel_.rows * stride) : kept_ + destination.first_slot * stride,
+      stride};
+  const auto sums_of = [&](Index first, Index run) {
+    return sums[((whole ? 0 : first) + run) * row_run];
+  };
   const auto finish = [&](Index first, const Tile& tile) {
     if (!chunk.last) return;
     Byte* pointers[kMaxTileRows];
@@ -66,7 +81,8 @@ void Multiplier::multiply(const RowSet& a, const Panels& b, std::span<const Bloc
       zeros[count] = destination.zeros ? destination.zeros[slot] : 0;
       count += rows[count] != kNoRow;
     }
-    output.finish({pointers, rows, count, kernel_.sum_type, destination.column, b.columns, zeros, destination.column_sums});
+    output.finish({pointers, rows, count, kernel_.sum_type, destination.column, b.columns, zeros,
+                   destination.column_sums});
   };
   for_tiles(a, b, blocks, !chunk.first, stride, sums_of, finish);
 }
@@ -80,7 +96,8 @@ void Multiplier::sum_columns(const Panels& b, Chunk chunk, Byte* sums) {
   std::memset(ones, 1, b.depth);
   const Index start = 0;
   const Block all = {0, 0, b.depth};
-  multiply({ones, {&start, 1}}, b, {&all, b.depth > 0 ? 1u : 0u}, {sums, sum_stride(b.columns)}, !chunk.first);
+  multiply({ones, {&start, 1}}, b, {&all, b.depth > 0 ? 1u : 0u}, {sums, sum_stride(b.columns)},
+           !chunk.first);
 }
 
 }  // namespace xdnn::cpu

@@ -45,12 +45,14 @@ class Multiplier {
   ~Multiplier();
 
   // Leaves the sums in `sums`, which has a row for each slot.
-  void multiply(const RowSet& a, const Panels& b, std::span<const Block> blocks, Rows sums, bool accumulate) const;
+  void multiply(const RowSet& a, const Panels& b, std::span<const Block> blocks, Rows sums,
+                bool accumulate) const;
 
   // Makes room for the sums of `slots` rows between chunks. Whole sums need none.
   void begin(Index slots, Index columns);
 
-  void multiply(const RowSet& a, const Panels& b, std::span<const Block> blocks, Chunk chunk, const Output& output, const Destination& destination);
+  void multiply(const RowSet& a, const Panels& b, std::span<const Block> blocks, Chunk chunk,
+                const Output& output, const Destination& destination);
 
   // The bytes that `sum_columns` writes.
   Index column_sum_bytes(Index columns) const;
@@ -59,9 +61,12 @@ class Multiplier {
 
  private:
   template <class SumsOf, class Finish>
-  void for_tiles(const RowSet& a, const Panels& b, std::span<const Block> blocks, bool accumulate, Index c_run_stride, SumsOf sums_of, Finish finish) const;
+  void for_tiles(const RowSet& a, const Panels& b, std::span<const Block> blocks, bool accumulate,
+                 Index c_run_stride, SumsOf sums_of, Finish finish) const;
 
-  Index sum_stride(Index columns) const { return spread_stride(columns * size_of(kernel_.sum_type)); }
+  Index sum_stride(Index columns) const {
+    return spread_stride(columns * size_of(kernel_.sum_type));
+  }
 
   const Microkernel& kernel_;
   Scratch tile_, between_chunks_, ones_;

@@ -8,7 +8,8 @@ namespace {
 // Calls `visit(array, stride)` for each operand of a step, and for dropout's index.
 template <class Visit>
 void for_operands(const Step& step, Visit visit) {
-  for (const Array& array : step.operands) visit(array, [&](int axis) { return array.stride(axis); });
+  for (const Array& array : step.operands)
+    visit(array, [&](int axis) { return array.stride(axis); });
   if (step.op == Op::kDropout) visit(Array{}, [&](int axis) { return step.index_strides[axis]; });
 }
 
@@ -24,7 +25,8 @@ void add_parts(Byte* total, const Byte* first, Index part_stride, Index parts, I
 
 }  // namespace
 
-Output::Output(const Routines& routines, const Contraction& problem, int column_axis) : routines_(routines) {
+Output::Output(const Routines& routines, const Contraction& problem, int column_axis)
+    : routines_(routines) {
   const Array &result = problem.result, &accumulator = problem.accumulator;
   std::size_t count = 0;
   for (const Step& step : problem.steps) count += step.operands.size() + 1;
@@ -56,13 +58,15 @@ bool Output::can_merge_columns(const Contraction& problem, int column_axis) {
   bool linear = true;
   for (const Step& step : problem.steps) {
     for_operands(step, [&](const Array&, auto stride) {
-      linear &= IndexMap(problem.result.shape, column_axis, problem.result.rank(), stride).is_linear();
+      linear &=
+          IndexMap(problem.result.shape, column_axis, problem.result.rank(), stride).is_linear();
     });
   }
   return linear;
 }
 
-void Output::finish(Rows sums, DType type, Index rows, Index columns, Index first_row, Index row_step, Index column) const {
+void Output::finish(Rows sums, DType type, Index rows, Index columns, Index first_row,
+                    Index row_step, Index column) const {
   Byte* pointers[kMaxTileRows];
   Index result_rows[kMaxTileRows];
   for (Index first = 0; first < rows; first += kMaxTileRows) {
@@ -75,14 +79,16 @@ void Output::finish(Rows sums, DType type, Index rows, Index columns, Index firs
   }
 }
 
-SplitOutput::SplitOutput(const Routines& routines, const Output& output, Index parts, Index rows, Index columns, DType type)
+SplitOutput::SplitOutput(const Routines& routines, const Output& output, Index parts, Index rows,
+                         Index columns, DType type)
     : output_(output),
       parts_(parts),
       rows_(rows),
       columns_(columns),
       type_(type),
       partial_(routines,
-               {parts > 1 ? memory_.reserve(parts * rows * columns * size_of(type)) : nullptr, columns * size_of(type)},
+               {parts > 1 ? memory_.reserve(parts * rows * columns * size_of(type)) : nullptr,
+                columns * size_of(type)},
                type) {}
 
 void SplitOutput::combine(const Threads& threads) const {
@@ -96,7 +102,8 @@ void SplitOutput::combine(const Threads& threads) const {
     const Rows totals = {memory.reserve(height * stride), stride};
     while (const auto task = queue.next()) {
       const Index first = *task * height, count = smaller(height, rows_ - first);
-      for (Index m = 0; m < count; ++m) add(totals[m], parts[first + m], rows_ * parts.stride, parts_, columns_);
+      for (Index m = 0; m < count; ++m)
+        add(totals[m], parts[first + m], rows_ * parts.stride, parts_, columns_);
       output_.finish(totals, type_, count, columns_, first, 1, 0);
     }
   });

@@ -30,7 +30,8 @@ class Output {
   void finish(const Sums& sums) const { routines_.finish(epilogue_, sums); }
 
   // For sums at even strides, whose result rows are too.
-  void finish(Rows sums, DType type, Index rows, Index columns, Index first_row, Index row_step, Index column) const;
+  void finish(Rows sums, DType type, Index rows, Index columns, Index first_row, Index row_step,
+              Index column) const;
 
  private:
   const Routines& routines_;
@@ -44,7 +45,8 @@ class Output {
 // parts are added in a fixed order. With one part, this is the output itself.
 class SplitOutput {
  public:
-  SplitOutput(const Routines& routines, const Output& output, Index parts, Index rows, Index columns, DType type);
+  SplitOutput(const Routines& routines, const Output& output, Index parts, Index rows,
+              Index columns, DType type);
 
   // Part p's row r is row `first_row(p) + r` of this.
   const Output& target() const { return parts_ > 1 ? partial_ : output_; }

@@ -11,12 +11,16 @@ Blocking Blocking::of(const Microkernel& kernel, Index depth, Index columns) {
   constexpr Index kLongestChunkBytes = 8192, kFewestColumns = 64;
   const Index size = size_of(kernel.b_type), budget = cache_bytes() / 2;
   const Index narrowest = smaller(round_up(columns, kernel.column_step), kFewestColumns);
-  const Index chunk = even_piece(depth, smaller(budget / narrowest, kLongestChunkBytes) / size, kernel.depth_step);
+  const Index chunk =
+      even_piece(depth, smaller(budget / narrowest, kLongestChunkBytes) / size, kernel.depth_step);
   return {chunk, even_piece(columns, smaller(budget / (chunk * size), 1024), kernel.columns)};
 }
 
 Panels::Panels(const Microkernel& kernel, Index depth, Index columns)
-    : depth(depth), columns(columns), width(round_up(columns, kernel.column_step)), depth_pack(kernel.depth_pack) {
+    : depth(depth),
+      columns(columns),
+      width(round_up(columns, kernel.column_step)),
+      depth_pack(kernel.depth_pack) {
   if (kernel.form != Form::kDepthwise) width = smaller(width, kernel.columns);
   row_stride = width * depth_pack * size_of(kernel.b_type);
   panel_stride = offset(depth);
@@ -31,7 +35,8 @@ Rows Packer::as_type(DType type, const Matrix& from, Index rows, Index columns) 
 }
 
 void Packer::gather(Rows to, DType type, const Matrix& from, Index rows, Index columns) {
-  if (from.column_stride == 1 || columns == 1) return routines_.convert(to, type, from, rows, columns);
+  if (from.column_stride == 1 || columns == 1)
+    return routines_.convert(to, type, from, rows, columns);
   if (from.row_stride == 1 && rows > 1) return gather_transposed(to, type, from, rows, columns);
   const Index size = size_of(from.type);
   Byte* line = converted_.reserve(columns * size);
@@ -46,7 +51,8 @@ void Packer::gather(Rows to, DType type, const Matrix& from, Index rows, Index c
 
 void Packer::gather_transposed(Rows to, DType type, const Matrix& from, Index rows, Index columns) {
   constexpr Index kRows = 256;
-  const Index size = size_of(type), word = larger(size, 4), piece = even_piece(columns, 128 / size, 4);
+  const Index size = size_of(type), word = larger(size, 4),
+              piece = even_piece(columns, 128 / size, 4);
   for (Index row = 0; row < rows; row += kRows) {
     const Index height = smaller(rows - row, kRows);
     for (Index column = 0; column < columns; column += piece) {
@@ -58,7 +64,8 @@ void Packer::gather_transposed(Rows to, DType type, const Matrix& from, Index ro
         routines_.interleave(interleaved, lines.data, lines.stride, width, height, size);
         lines = interleaved;
       }
-      routines_.transpose({to[row] + column * size, to.stride}, lines.data, lines.stride, words, height, word);
+      routines_.transpose({to[row] + column * size, to.stride}, lines.data, lines.stride, words,
+                          height, word);
     }
   }
 }
@@ -67,18 +74,21 @@ void Packer::pack(const Panels& panels, DType type, Index first, Matrix from, In
   if (panels.columns == 1 && from.row_stride != 1) from.column_stride = 1;
   const bool aligned = first % panels.depth_pack == 0;
   const bool word_sized = panels.depth_pack == 1 || panels.depth_pack * size_of(type) == 4;
-  if (aligned && word_sized && from.column_stride == 1) return pack_rows(panels, type, first, from, depth);
+  if (aligned && word_sized && from.column_stride == 1)
+    return pack_rows(panels, type, first, from, depth);
   if (aligned && from.row_stride == 1) return pack_columns(panels, type, first, from, depth);
   pack_values(panels, type, first, from, depth);
 }
 
-void Packer::pack_rows(const Panels& panels, DType type, Index first, const Matrix& from, Index depth) {
+void Packer::pack_rows(const Panels& panels, DType type, Index first, const Matrix& from,
+                       Index depth) {
   // A few rows at a time across all panels, so that the source is read as a few streams.
   constexpr Index kRows = 16;
   const Index size = size_of(type);
   for (Index k = 0; k < depth; k += kRows) {
     const Index rows = smaller(depth - k, kRows);
-    const Rows lines = panels.depth_pack > 1 ? as_type(type, from.at(k, 0), rows, panels.columns) : Rows{};
+    const Rows lines =
+        panels.depth_pack > 1 ? as_type(type, from.at(k, 0), rows, panels.columns) : Rows{};
     Rows panel = {panels.data + panels.offset(first + k), panels.row_stride};
     for (Index n = 0; n < panels.columns; n += panels.width, panel.data += panels.panel_stride) {
       const Index columns = smaller(panels.columns - n, panels.width);
@@ -91,7 +101,8 @@ void Packer::pack_rows(const Panels& panels, DType type, Index first, const Matr
   }
 }
 
-void Packer::pack_columns(const Panels& panels, DType type, Index first, const Matrix& from, Index depth) {
+void Packer::pack_columns(const Panels& panels, DType type, Index first, const Matrix& from,
+                          Index depth) {
   const Index word = panels.depth_pack * size_of(type), words = ceil_div(depth, panels.depth_pack);
   Rows panel = {panels.data + panels.offset(first), panels.row_stride};
   for (Index n = 0; n < panels.columns; n += panels.width, panel.data += panels.panel_stride) {
@@ -109,7 +120,8 @@ void Packer::pack_columns(const Panels& panels, DType type, Index first, const M
   }
 }
 
-void Packer::pack_values(const Panels& panels, DType type, Index first, const Matrix& from, Index depth) {
+void Packer::pack_values(const Panels& panels, DType type, Index first, const Matrix& from,
+                         Index depth) {
   const Index size = size_of(type), stride = round_up(panels.columns * size, 4);
   const Rows plain = {plain_.reserve(depth * stride), stride};
   gather(plain, type, from, depth, panels.columns);

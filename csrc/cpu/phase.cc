@@ -7,11 +7,13 @@ namespace xdnn::cpu {
 namespace {
 
 PhaseAxis forward_axis(const SpatialAxis& a) {
-  return {a.output, a.kernel, -a.padding, a.stride, a.dilation, a.input, 0, 1, a.output, 0, 1, a.kernel};
+  return {a.output, a.kernel, -a.padding, a.stride, a.dilation, a.input,
+          0,        1,        a.output,   0,        1,          a.kernel};
 }
 
 // Position `remainder + o * stride` of x meets the taps t for which `remainder + padding - t *
-// dilation` is a multiple of the stride. They are taken from the last down, so that y is read upward.
+// dilation` is a multiple of the stride. They are taken from the last down, so that y is read
+// upward.
 PhaseAxis data_axis(const SpatialAxis& a, Index remainder) {
   const Index common = std::gcd(a.stride, a.dilation), period = a.stride / common;
   const auto reach = [&](Index tap) { return remainder + a.padding - tap * a.dilation; };
@@ -56,13 +58,15 @@ Phase make_phase(const Convolution& problem, Index index) {
 
 Phase largest_phase(const Convolution& problem) {
   Phase phase = make_phase(problem, 0);
-  for (PhaseAxis& axis : phase.axes) axis.taps = ceil_div(axis.weight_size, std::abs(axis.weight_step));
+  for (PhaseAxis& axis : phase.axes)
+    axis.taps = ceil_div(axis.weight_size, std::abs(axis.weight_step));
   return phase;
 }
 
 Box Box::clipped_to(const Phase& phase) const {
   Box box = *this;
-  for (int i = 0; i < kSpatialAxes; ++i) box.axes[i].end = larger(smaller(axes[i].end, phase.axes[i].outputs), axes[i].first);
+  for (int i = 0; i < kSpatialAxes; ++i)
+    box.axes[i].end = larger(smaller(axes[i].end, phase.axes[i].outputs), axes[i].first);
   return box;
 }
 

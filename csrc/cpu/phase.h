@@ -25,9 +25,13 @@ struct PhaseAxis {
   Index result_start, result_step, result_size;
   Index weight_start, weight_step, weight_size;
 
-  Index position(Index output, Index tap = 0) const { return start + output * step + tap * tap_step; }
+  Index position(Index output, Index tap = 0) const {
+    return start + output * step + tap * tap_step;
+  }
   // The taps of an output that do not fall on padding.
-  Interval real_taps(Index output) const { return inside(position(output), tap_step, taps, source_size); }
+  Interval real_taps(Index output) const {
+    return inside(position(output), tap_step, taps, source_size);
+  }
   bool has_padding() const { return start < 0 || position(outputs - 1, taps - 1) >= source_size; }
 };
 
@@ -35,7 +39,9 @@ struct Phase {
   std::array<PhaseAxis, kSpatialAxes> axes;
 
   Index taps() const { return axes[0].taps * axes[1].taps * axes[2].taps; }
-  bool has_padding() const { return axes[0].has_padding() || axes[1].has_padding() || axes[2].has_padding(); }
+  bool has_padding() const {
+    return axes[0].has_padding() || axes[1].has_padding() || axes[2].has_padding();
+  }
 };
 
 // The weight gradient has the forward phase.

@@ -2,7 +2,8 @@
 
 namespace xdnn::cpu {
 
-void Regions::add_line(Index offset, Index step, Index row, Index row_step, Index count, Index row_run) {
+void Regions::add_line(Index offset, Index step, Index row, Index row_step, Index count,
+                       Index row_run) {
   if (row_run == 1) {
     const std::size_t first = starts.size();
     starts.resize(first + count);
@@ -16,7 +17,8 @@ void Regions::add_line(Index offset, Index step, Index row, Index row_step, Inde
   // A run has evenly spaced rows. One that reaches past the end of a line goes on into the next,
   // and the slots that it crosses on the way are computed but not used.
   Index slot = row_run;
-  if (!starts.empty() && step > 0 && (offset - starts.back()) % step == 0) slot = (offset - starts.back()) / step;
+  if (!starts.empty() && step > 0 && (offset - starts.back()) % step == 0)
+    slot = (offset - starts.back()) / step;
   for (Index i = 0; i < count; ++i, ++slot) {
     if (slot >= row_run) {
       slot = 0;
@@ -27,7 +29,8 @@ void Regions::add_line(Index offset, Index step, Index row, Index row_step, Inde
   }
 }
 
-void Regions::arrange(const Phase& phase, const Box& box, const Window& window, Index row_run, bool trim) {
+void Regions::arrange(const Phase& phase, const Box& box, const Window& window, Index row_run,
+                      bool trim) {
   for (int i = 0; i < kSpatialAxes; ++i) {
     const PhaseAxis& axis = phase.axes[i];
     auto& stretches = stretches_[i];
@@ -36,9 +39,11 @@ void Regions::arrange(const Phase& phase, const Box& box, const Window& window, 
       const Interval all = {0, axis.taps}, taps = trim ? axis.real_taps(output) : all;
       // Outputs with all their taps go on until the last tap leaves the source.
       const Index last = axis.position(0, axis.taps - 1);
-      const Index inner_end = trim ? inside(last, axis.step, box.axes[i].end, axis.source_size).end : box.axes[i].end;
+      const Index inner_end =
+          trim ? inside(last, axis.step, box.axes[i].end, axis.source_size).end : box.axes[i].end;
       const Index end = taps == all ? larger(inner_end, output + 1) : output + 1;
-      if (stretches.empty() || stretches.back().taps != taps) stretches.push_back({{output, end}, taps});
+      if (stretches.empty() || stretches.back().taps != taps)
+        stretches.push_back({{output, end}, taps});
       stretches.back().outputs.end = output = end;
     }
   }
@@ -54,9 +59,11 @@ void Regions::arrange(const Phase& phase, const Box& box, const Window& window, 
         const Index plane = image * depth.result_size + depth.result_start + z * depth.result_step;
         const Index origin = window.offset(image, z, 0, x);
         for (Index y = ys.outputs.first; y < ys.outputs.end; ++y) {
-          const Index line = plane * height.result_size + height.result_start + y * height.result_step;
+          const Index line =
+              plane * height.result_size + height.result_start + y * height.result_step;
           const Index row = line * width.result_size + width.result_start + x * width.result_step;
-          add_line(origin + y * window.step(1), step, row, width.result_step, xs.outputs.size(), row_run);
+          add_line(origin + y * window.step(1), step, row, width.result_step, xs.outputs.size(),
+                   row_run);
         }
       }
     }

@@ -13,10 +13,11 @@ namespace {
 
 // The caller may itself be a pool thread, so it never waits for a helper to start. A helper that
 // starts late finds the job closed; that is why this lives on the heap.
-class Job {
+class Job : public std::enable_shared_from_this<Job> {
  public:
-  Job(Index workers, Index tasks, const std::function<void(TaskQueue&)>& worker)
-      : ranges_(workers), worker_(worker) {
+  Job(const Threads& threads, Index workers, Index tasks,
+      const std::function<void(TaskQueue&)>& worker)
+      : threads_(threads), ranges_(workers), worker_(worker) {
     for (Index i = 0; i < workers; ++i) {
       ranges_[i].next = tasks * i / workers;
       ranges_[i].end = tasks * (i + 1) / workers;
@@ -39,16 +40,18 @@ class Job {
 
   void work(Index own) noexcept {
     try {
+      // Waking a thread takes microseconds, so each worker wakes only a few.
+      constexpr Index kWoken = 8;
+      const Index end = smaller((own + 1) * kWoken + 1, Index(ranges_.size()));
+      for (Index next = own * kWoken + 1; next < end; ++next) {
+        threads_.schedule([job = shared_from_this(), next] { job->help(next); });
+      }
       TaskQueue queue(ranges_, own);
       worker_(queue);
     } catch (...) {
-      fail();
+      const std::lock_guard lock(mutex_);
+      error_ = std::current_exception();
     }
-  }
-
-  void fail() {
-    const std::lock_guard lock(mutex_);
-    error_ = std::current_exception();
   }
 
   void close() {
@@ -58,6 +61,7 @@ class Job {
   }
 
  private:
+  const Threads& threads_;
   std::vector<TaskQueue::Range> ranges_;
   const std::function<void(TaskQueue&)>& worker_;
   std::fenv_t float_mode_;
@@ -90,12 +94,7 @@ void run_tasks(const Threads& threads, Index tasks, const std::function<void(Tas
     TaskQueue queue({&all, 1}, 0);
     return worker(queue);
   }
-  const auto job = std::make_shared<Job>(workers, tasks, worker);
-  try {
-    for (Index own = 1; own < workers; ++own) threads.schedule([job, own] { job->help(own); });
-  } catch (...) {
-    job->fail();
-  }
+  const auto job = std::make_shared<Job>(threads, workers, tasks, worker);
   job->work(0);
   job->close();
 }

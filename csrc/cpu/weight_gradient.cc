@@ -18,9 +18,13 @@ struct Plan {
       : problem(problem),
         isa(current_isa()),
         phase(make_phase(problem, 0)),
-        pixels(problem.batch * phase.axes[0].outputs * phase.axes[1].outputs * phase.axes[2].outputs),
-        depthwise(runs_depthwise(*isa.routines, problem.groups, problem.channels, problem.features)),
-        kernel(choose_microkernel(isa, problem, {pixels, depthwise ? 0 : phase.taps() * round_up(problem.channels, 8), 0, depthwise})),
+        pixels(problem.batch * phase.axes[0].outputs * phase.axes[1].outputs *
+               phase.axes[2].outputs),
+        depthwise(
+            runs_depthwise(*isa.routines, problem.groups, problem.channels, problem.features)),
+        kernel(choose_microkernel(
+            isa, problem,
+            {pixels, depthwise ? 0 : phase.taps() * round_up(problem.channels, 8), 0, depthwise})),
         granule(kGranuleBytes / size_of(kernel.b_type)) {
     const Index taps = phase.taps(), budget = cache_bytes() / 2 / size_of(kernel.sum_type);
     if (depthwise) {
@@ -29,22 +33,64 @@ struct Plan {
       return;
     }
     // About 300 columns repay the transposition of y, and 128 rows or more the gathering of x.
-    channel_block = smaller(even_piece(problem.channels, larger(384 / taps, 32), 2 * granule), problem.channels);
-    column_block = smaller(taps * round_up(channel_block, granule), 1024);
-    feature_block = even_piece(problem.features, smaller(budget / column_block, 256), kernel.row_run);
+    channel_block = smaller(even_piece(problem.channels, larger(384 / taps, 32), 2 * granule),
+                            problem.channels);
+    column_block = even_piece(most_granules() * granule, 1024, 4 * granule);
+    if (format(1, channel_block).in_place)
+      column_block = even_piece(column_block, 384, 4 * granule);
+    feature_block =
+        even_piece(problem.features, smaller(budget / column_block, 256), kernel.row_run);
     group_block = even_piece(problem.groups, 64 / smaller(problem.channels, problem.features));
     group_block = larger(smaller(group_block, budget / (feature_block * column_block)), 1);
   }
 
+  Index granule_block() const { return column_block / granule; }
+
+  // The most that a block of channels has; the last block may pad its runs differently.
+  Index most_granules() const {
+    const Index last = problem.channels - (problem.channels - 1) / channel_block * channel_block;
+    return depthwise ? 1 : larger(granules(channel_block), granules(last));
+  }
+
+  Index blocks() const {
+    return ceil_div(problem.groups, group_block) * ceil_div(problem.channels, channel_block) *
+           ceil_div(problem.features, feature_block) * ceil_div(most_granules(), granule_block());
+  }
+
+  // Makes at least this many blocks if they stay efficient. It changes the order of no sum.
+  void refine(Index wanted) {
+    while (!depthwise && blocks() < wanted) {
+      if (group_block > 1) {
+        group_block = ceil_div(group_block, 2);
+      } else if (feature_block >= 64) {
+        feature_block = round_up(ceil_div(feature_block, 2), kernel.row_run);
+      } else {
+        return;
+      }
+    }
+  }
+
   // A line of taps is one run of columns where that saves padding each tap to whole granules.
-  bool merges_taps(Index channels) const { return phase.axes[2].tap_step == 1 && channels % granule != 0; }
+  bool merges_taps(Index channels) const {
+    return phase.axes[2].tap_step == 1 && channels % granule != 0;
+  }
   Index run_taps(Index channels) const { return merges_taps(channels) ? phase.axes[2].taps : 1; }
-  Index run_granules(Index channels) const { return ceil_div(run_taps(channels) * channels, granule); }
-  Index granules(Index channels) const { return phase.taps() / run_taps(channels) * run_granules(channels); }
+  Index run_granules(Index channels) const {
+    return ceil_div(run_taps(channels) * channels, granule);
+  }
+  Index granules(Index channels) const {
+    return phase.taps() / run_taps(channels) * run_granules(channels);
+  }
 
   PixelFormat format(Index groups, Index channels) const {
-    if (depthwise) return depthwise_format(kernel, groups * problem.features, problem.channels, problem.features);
-    const bool in_place = problem.lhs.type == kernel.b_type && !phase.has_padding() && channels % granule == 0;
+    if (depthwise)
+      return depthwise_format(kernel, groups * problem.features, problem.channels,
+                              problem.features);
+    const bool whole_granules =
+        channels % granule == 0 ||
+        (channels == problem.lhs.shape.back() && run_taps(channels) * channels % granule == 0);
+    const bool in_place =
+        problem.lhs.type == kernel.b_type && !phase.has_padding() && whole_granules;
     return {.type = kernel.b_type, .channels = channels, .pitch = channels, .in_place = in_place};
   }
 
@@ -68,7 +114,8 @@ struct Task {
 
 class Worker {
  public:
-  Worker(const Plan& plan, const BoxGrid& grid, const Images& x, const Images& y, const Output& output)
+  Worker(const Plan& plan, const BoxGrid& grid, const Images& x, const Images& y,
+         const Output& output)
       : plan_(plan),
         kernel_(plan.kernel),
         routines_(*plan.isa.routines),
@@ -82,34 +129,43 @@ class Worker {
   void run_dense(const Task& task) {
     const Index channels = task.channels.size(), features = task.features.size();
     const Index rows = round_up(features, kernel_.row_run), size = size_of(kernel_.a_type);
-    const Index stride = spread_stride(round_up(task.granules.size() * plan_.granule, kernel_.columns) * size_of(kernel_.sum_type));
+    const Index stride =
+        spread_stride(round_up(task.granules.size() * plan_.granule, kernel_.columns) *
+                      size_of(kernel_.sum_type));
     const Rows sums = {sums_.reserve(task.groups.size() * rows * stride), stride};
     const PixelFormat format = plan_.format(1, channels);
     for (Index index = task.boxes.first; index < task.boxes.end; ++index) {
       const Box box = enter(grid_.box(index, task.first_image), format);
       list_granules(task);
-      const Index depth = round_up(box.pixels(), kernel_.depth_step), a_stride = spread_stride(depth * size);
+      const Index depth = round_up(box.pixels(), kernel_.depth_step),
+                  a_stride = spread_stride(depth * size);
       // The features of all groups lie side by side, so they are transposed together.
       const Index all_features = (task.groups.size() - 1) * plan_.problem.features + features;
       const Rows a = {transposed_.reserve((all_features + kernel_.row_run) * a_stride), a_stride};
-      const Matrix y = pixels_of_y(box).at(0, task.groups.first * plan_.problem.features + task.features.first);
+      const Matrix y =
+          pixels_of_y(box).at(0, task.groups.first * plan_.problem.features + task.features.first);
       packer_.gather(a, kernel_.a_type, y.transposed(), all_features, box.pixels());
-      for (Index m = 0; m < all_features && depth > box.pixels(); ++m) std::memset(a[m] + box.pixels() * size, 0, (depth - box.pixels()) * size);
+      for (Index m = 0; m < all_features && depth > box.pixels(); ++m)
+        std::memset(a[m] + box.pixels() * size, 0, (depth - box.pixels()) * size);
       starts_.clear();
       for (Index m = 0; m < rows; m += kernel_.row_run) starts_.push_back(m * a_stride);
       for (Index g = 0; g < task.groups.size(); ++g) {
-        const Byte* x = window_.fill((task.groups.first + g) * plan_.problem.channels + task.channels.first);
-        multiply_panels({a[g * plan_.problem.features], starts_, a_stride}, x, depth, {sums[g * rows], stride}, index > task.boxes.first);
+        const Byte* x =
+            window_.fill((task.groups.first + g) * plan_.problem.channels + task.channels.first);
+        multiply_panels({a[g * plan_.problem.features], starts_, a_stride}, x, depth,
+                        {sums[g * rows], stride}, index > task.boxes.first);
       }
     }
-    for (Index g = 0; g < task.groups.size(); ++g) deliver(task, task.groups.first + g, {sums[g * rows], stride});
+    for (Index g = 0; g < task.groups.size(); ++g)
+      deliver(task, task.groups.first + g, {sums[g * rows], stride});
   }
 
   void run_depthwise(const Task& task) {
     // Few enough pixels that their lines stay in the first-level cache for all taps.
     constexpr Index kPixelsAtOnce = 32;
     const Convolution& problem = plan_.problem;
-    const Index column = task.groups.first * problem.features, columns = task.groups.size() * problem.features;
+    const Index column = task.groups.first * problem.features,
+                columns = task.groups.size() * problem.features;
     const Index size = size_of(kernel_.a_type), rows = plan_.phase.taps() * problem.channels;
     const Index stride = spread_stride(columns * size);
     const Rows sums = {sums_.reserve(rows * stride), stride};
@@ -117,7 +173,9 @@ class Worker {
     for (Index index = task.boxes.first; index < task.boxes.end; ++index) {
       const Box box = enter(grid_.box(index, task.first_image), format);
       starts_.clear();
-      for (Index row = 0; row < rows; ++row) starts_.push_back(tap_offset(row / problem.channels) + row % problem.channels * format.pitch / problem.channels * size);
+      for (Index row = 0; row < rows; ++row)
+        starts_.push_back(tap_offset(row / problem.channels) +
+                          row % problem.channels * format.pitch / problem.channels * size);
       const RowSet taps = {window_.fill(task.groups.first * problem.channels), starts_};
 
       const Matrix y = pixels_of_y(box).at(0, column);
@@ -132,8 +190,10 @@ class Worker {
       for (Index first = 0; first < box.pixels(); first += kPixelsAtOnce) {
         Block blocks[kPixelsAtOnce];
         const Index count = smaller(box.pixels() - first, kPixelsAtOnce);
-        for (Index i = 0; i < count; ++i) blocks[i] = {pixels_[first + i], (first + i) * b.row_stride, 1};
-        multiplier_.multiply(taps, b, std::span(blocks, count), sums, index > task.boxes.first || first > 0);
+        for (Index i = 0; i < count; ++i)
+          blocks[i] = {pixels_[first + i], (first + i) * b.row_stride, 1};
+        multiplier_.multiply(taps, b, std::span(blocks, count), sums,
+                             index > task.boxes.first || first > 0);
       }
     }
     output_.finish(sums, kernel_.sum_type, rows, columns, task.first_row, 1, column);
@@ -159,43 +219,61 @@ class Worker {
   // The pixels of a box are consecutive in y.
   Matrix pixels_of_y(const Box& box) const {
     Index pixel = 0;
-    for (int i = 0; i < kSpatialAxes; ++i) pixel = pixel * plan_.phase.axes[i].outputs + box.axes[i].first;
+    for (int i = 0; i < kSpatialAxes; ++i)
+      pixel = pixel * plan_.phase.axes[i].outputs + box.axes[i].first;
     return y_.image(box.images.first).at(pixel, 0);
   }
 
   Index tap_offset(Index tap) const {
     Digits digits(tap);
-    const Index x = digits.take(plan_.phase.axes[2].taps), y = digits.take(plan_.phase.axes[1].taps);
+    const Index x = digits.take(plan_.phase.axes[2].taps),
+                y = digits.take(plan_.phase.axes[1].taps);
     return window_.tap_offset(digits.rest(), y, x);
   }
 
   void list_granules(const Task& task) {
-    const Index per_run = plan_.run_granules(task.channels.size()), run_taps = plan_.run_taps(task.channels.size());
+    const Index per_run = plan_.run_granules(task.channels.size()),
+                run_taps = plan_.run_taps(task.channels.size());
     granules_.clear();
-    for (Index i = task.granules.first; i < task.granules.end; ++i) granules_.push_back(tap_offset(i / per_run * run_taps) + i % per_run * kGranuleBytes);
+    for (Index i = task.granules.first; i < task.granules.end; ++i)
+      granules_.push_back(tap_offset(i / per_run * run_taps) + i % per_run * kGranuleBytes);
   }
 
   // Each panel of B is gathered just before all rows use it.
   void multiply_panels(const RowSet& a, const Byte* x, Index depth, Rows sums, bool accumulate) {
-    const Index per_panel = ceil_div(kernel_.columns, plan_.granule), total = Index(granules_.size());
+    const Index per_panel = ceil_div(kernel_.columns, plan_.granule),
+                total = Index(granules_.size());
     const Block all = {0, 0, depth};
     for (Index first = 0; first < total; first += per_panel) {
       const Index count = smaller(total - first, per_panel);
       Panels b(kernel_, depth, count * plan_.granule);
-      b.row_stride = round_up(b.columns, kernel_.column_step) * b.depth_pack * size_of(kernel_.b_type);
+      b.row_stride =
+          round_up(b.columns, kernel_.column_step) * b.depth_pack * size_of(kernel_.b_type);
       b.panel_stride = kernel_.columns * b.depth_pack * size_of(kernel_.b_type);
       b.data = panel_.reserve(b.offset(depth));
-      routines_.gather_panel({{b.data, b.row_stride}, x, pixels_.data(), granules_.data() + first, Index(pixels_.size()), depth, count, b.depth_pack == 2});
-      multiplier_.multiply(a, b, {&all, 1}, {sums.data + first * plan_.granule * size_of(kernel_.sum_type), sums.stride}, accumulate);
+      routines_.gather_panel({{b.data, b.row_stride},
+                              x,
+                              pixels_.data(),
+                              granules_.data() + first,
+                              Index(pixels_.size()),
+                              depth,
+                              count,
+                              b.depth_pack == 2});
+      multiplier_.multiply(
+          a, b, {&all, 1},
+          {sums.data + first * plan_.granule * size_of(kernel_.sum_type), sums.stride}, accumulate);
     }
   }
 
   // Transposes each run's columns into rows of the gradient.
   void deliver(const Task& task, Index group, Rows sums) {
     const Convolution& problem = plan_.problem;
-    const Index channels = task.channels.size(), features = task.features.size(), size = size_of(kernel_.sum_type);
-    const Index run_columns = plan_.run_granules(channels) * plan_.granule, run_taps = plan_.run_taps(channels);
-    const Interval columns = {task.granules.first * plan_.granule, task.granules.end * plan_.granule};
+    const Index channels = task.channels.size(), features = task.features.size(),
+                size = size_of(kernel_.sum_type);
+    const Index run_columns = plan_.run_granules(channels) * plan_.granule,
+                run_taps = plan_.run_taps(channels);
+    const Interval columns = {task.granules.first * plan_.granule,
+                              task.granules.end * plan_.granule};
     const Index column = group * problem.features + task.features.first;
     const Index stride = spread_stride(features * size);
     const Rows rows = {transposed_.reserve(channels * stride), stride};
@@ -205,7 +283,8 @@ class Worker {
       const Interval own = {larger(start, columns.first), smaller(start + channels, columns.end)};
       if (own.size() <= 0) continue;
       const Byte* from = sums.data + (own.first - columns.first) * size;
-      const Index row = task.first_row + tap * problem.channels + task.channels.first + own.first - start;
+      const Index row =
+          task.first_row + tap * problem.channels + task.channels.first + own.first - start;
       routines_.transpose(rows, from, sums.stride, features, own.size(), size);
       output_.finish(rows, kernel_.sum_type, own.size(), features, row, 1, column);
     }
@@ -227,37 +306,40 @@ class Worker {
 }  // namespace
 
 void weight_gradient(const Convolution& problem, const Threads& all_threads) {
-  const Plan plan(problem);
+  Plan plan(problem);
   if (plan.pixels == 0) {
     std::memset(problem.result.data, 0, problem.result.bytes());
     return;
   }
-  const Index box_pixels = plan.depthwise ? 512 : 1024 / size_of(plan.kernel.a_type) * (plan.kernel.row_run > 1 ? 2 : 1);
-  const PixelFormat format = plan.format(smaller(plan.group_block, problem.groups), plan.channel_block);
-  const BoxGrid grid = fitting_boxes(problem.batch, plan.phase, format, box_pixels, cache_bytes() / 2);
+  const Index box_pixels =
+      plan.depthwise ? 512 : 1024 / size_of(plan.kernel.a_type) * (plan.kernel.row_run > 1 ? 2 : 1);
+  const PixelFormat format =
+      plan.format(smaller(plan.group_block, problem.groups), plan.channel_block);
+  const BoxGrid grid =
+      fitting_boxes(problem.batch, plan.phase, format, box_pixels, cache_bytes() / 2);
 
-  const Index granule_block = plan.column_block / plan.granule;
-  const Index last_channels = problem.channels - (problem.channels - 1) / plan.channel_block * plan.channel_block;
-  const Index granules = plan.depthwise ? 1 : larger(plan.granules(plan.channel_block), plan.granules(last_channels));
   const Index sets = problem.result.elements() / problem.result.elements(problem.outer_rank);
-  const Index blocks = sets * ceil_div(problem.groups, plan.group_block) * ceil_div(problem.channels, plan.channel_block) * ceil_div(problem.features, plan.feature_block) * ceil_div(granules, granule_block);
   // The parts together may take as much memory as the operands, and no more.
   const Index sum_bytes = problem.result.elements() * size_of(plan.kernel.sum_type);
   const Index room = larger((problem.lhs.bytes() + problem.rhs.bytes()) / sum_bytes, 1);
-  const Index parts = smaller(smaller(split_count(blocks, plan.pixels), grid.count()), room);
+  const Index parts =
+      smaller(smaller(split_count(sets * plan.blocks(), plan.pixels), grid.count()), room);
 
   const Routines& routines = *plan.isa.routines;
   const Index columns = problem.result.shape.back(), rows = problem.result.elements() / columns;
   const Output output(routines, problem, problem.result.rank() - 1);
   const SplitOutput split(routines, output, parts, rows, columns, plan.kernel.sum_type);
   const Images x(problem, problem.lhs, {}), y(problem, problem.rhs, {});
-  const Threads threads = all_threads.for_work(double(problem.result.elements()) * double(plan.pixels + 16) + 16.0 * double(problem.rhs.elements()));
-  run_tasks(threads, parts * blocks, [&](TaskQueue& queue) {
+  const Threads threads =
+      all_threads.for_work(double(problem.result.elements()) * double(plan.pixels + 16) +
+                           16.0 * double(problem.rhs.elements()));
+  plan.refine(ceil_div(threads.wanted_tasks() / 2, sets * parts));
+  run_tasks(threads, sets * parts * plan.blocks(), [&](TaskQueue& queue) {
     Worker worker(plan, grid, x, y, split.target());
     while (const auto index = queue.next()) {
       Digits digits(*index);
       Task task;
-      task.granules = take_block(digits, granules, granule_block);
+      task.granules = take_block(digits, plan.most_granules(), plan.granule_block());
       task.channels = take_block(digits, problem.channels, plan.channel_block);
       task.features = take_block(digits, problem.features, plan.feature_block);
       task.groups = take_block(digits, problem.groups, plan.group_block);

@@ -22,7 +22,13 @@ void spread_channels(Byte* to, const Byte* from, const PixelFormat& format) {
 }  // namespace
 
 Images::Images(const Convolution& problem, const Array& values, const Array& zero)
-    : origin_{values.data, values.type, values.shape.back(), 1, reinterpret_cast<const std::int32_t*>(zero.data), 0, zero.stride(values.rank() - 1)} {
+    : origin_{values.data,
+              values.type,
+              values.shape.back(),
+              1,
+              reinterpret_cast<const std::int32_t*>(zero.data),
+              0,
+              zero.stride(values.rank() - 1)} {
   std::vector<Index> shape = problem.result.shape;
   shape[problem.outer_rank] = problem.batch;
   values_ = IndexMap(shape, problem.outer_rank + 1, values);
@@ -36,20 +42,25 @@ Matrix Images::image(Index index) const {
   return image;
 }
 
-Window::Slots Window::slots(const Phase& phase, const Box& box, const PixelFormat& format, int axis) {
+Window::Slots Window::slots(const Phase& phase, const Box& box, const PixelFormat& format,
+                            int axis) {
   const PhaseAxis& a = phase.axes[axis];
   const Index outputs = box.axes[axis].size();
   const Index reach = (outputs - 1) * a.step + (a.taps - 1) * a.tap_step + 1;
-  const bool by_output = a.taps == 0 || outputs * a.taps < reach || (axis == 2 && format.line_pitch);
+  const bool by_output =
+      a.taps == 0 || outputs * a.taps < reach || (axis == 2 && format.line_pitch);
   return {by_output, by_output ? outputs * a.taps : reach};
 }
 
 Index Window::line_bytes(const Phase& phase, const Box& box, const PixelFormat& format) {
-  return size_of(format.type) * (format.line_pitch ? box.axes[2].size() * format.line_pitch : slots(phase, box, format, 2).count * format.pitch);
+  return size_of(format.type) * (format.line_pitch
+                                     ? box.axes[2].size() * format.line_pitch
+                                     : slots(phase, box, format, 2).count * format.pitch);
 }
 
 Index Window::staged_bytes(const Phase& phase, const Box& box, const PixelFormat& format) {
-  return box.images.size() * slots(phase, box, format, 0).count * slots(phase, box, format, 1).count * line_bytes(phase, box, format);
+  return box.images.size() * slots(phase, box, format, 0).count *
+         slots(phase, box, format, 1).count * line_bytes(phase, box, format);
 }
 
 void Window::lay_out(const Phase& phase, const Box& box, const PixelFormat& format, Index slack) {
@@ -66,20 +77,24 @@ void Window::lay_out(const Phase& phase, const Box& box, const PixelFormat& form
     tap_steps_[axis] = stride * (by_output ? 1 : a.tap_step);
     if (axis == 2 && format.line_pitch) steps_[axis] = size * format.line_pitch;
     origin_ += format.in_place ? a.start * stride : -box.axes[axis].first * steps_[axis];
-    stride = format.in_place ? stride * a.source_size : axis == 2 ? line_bytes_ : stride * slots_[axis].count;
+    stride = format.in_place ? stride * a.source_size
+             : axis == 2     ? line_bytes_
+                             : stride * slots_[axis].count;
   }
   image_bytes_ = stride;
 }
 
 Index Window::offset(Index image, Index depth, Index height, Index width) const {
-  const Index start = format_.in_place ? images_.image(image).data - images_.image(0).data : (image - box_.images.first) * image_bytes_;
+  const Index start = format_.in_place ? images_.image(image).data - images_.image(0).data
+                                       : (image - box_.images.first) * image_bytes_;
   return origin_ + start + depth * steps_[0] + height * steps_[1] + width * steps_[2];
 }
 
 Index Window::position(int axis, Index slot) const {
   const PhaseAxis& a = phase_.axes[axis];
   const Index first = box_.axes[axis].first;
-  return slots_[axis].by_output ? a.position(first + slot / a.taps, slot % a.taps) : a.position(first) + slot;
+  return slots_[axis].by_output ? a.position(first + slot / a.taps, slot % a.taps)
+                                : a.position(first) + slot;
 }
 
 void Window::copy_pixels(Rows to, const Matrix& from, Index pixels) {
@@ -88,7 +103,8 @@ void Window::copy_pixels(Rows to, const Matrix& from, Index pixels) {
   if (format_.fan_in * format_.fan_out > 1) {
     const Rows plain = {unspread_.reserve(pixels * bytes), bytes};
     routines_.convert(plain, format_.type, from, pixels, channels);
-    const auto spread = format_.type == DType::kF64 ? spread_channels<double> : spread_channels<float>;
+    const auto spread =
+        format_.type == DType::kF64 ? spread_channels<double> : spread_channels<float>;
     for (Index pixel = 0; pixel < pixels; ++pixel) spread(to[pixel], plain[pixel], format_);
   } else if (to.stride == bytes && from.row_stride == channels && from.zero_column_stride == 0) {
     routines_.convert(to, format_.type, from, 1, pixels * channels);
@@ -110,7 +126,8 @@ void Window::copy_line(Byte* line, const Matrix& source, int padding) {
     const Interval written = format_.pitch == format_.channels ? real : Interval{0, 0};
     std::memset(line, padding, written.first * pitch);
     std::memset(line + written.end * pitch, padding, line_bytes_ - written.end * pitch);
-    return copy_pixels({line + real.first * pitch, pitch}, every(start + real.first, 1), real.size());
+    return copy_pixels({line + real.first * pitch, pitch}, every(start + real.first, 1),
+                       real.size());
   }
 
   std::memset(line, padding, line_bytes_);
@@ -118,15 +135,19 @@ void Window::copy_line(Byte* line, const Matrix& source, int padding) {
   const Index count = box_.axes[2].size();
   // Where an output's taps are adjacent in the source and in the copy, they move as one row.
   Interval whole = {0, 0};
-  if (a.tap_step == 1 && format_.pitch == source.row_stride && format_.channels == format_.pitch && source.zero_column_stride == 0 && format_.fan_in * format_.fan_out == 1) {
+  if (a.tap_step == 1 && format_.pitch == source.row_stride && format_.channels == format_.pitch &&
+      source.zero_column_stride == 0 && format_.fan_in * format_.fan_out == 1) {
     whole = inside(start, a.step, count, a.source_size - a.taps + 1);
-    routines_.convert({outputs[whole.first], outputs.stride}, format_.type, every(start + whole.first * a.step, a.step), whole.size(), a.taps * format_.pitch);
+    routines_.convert({outputs[whole.first], outputs.stride}, format_.type,
+                      every(start + whole.first * a.step, a.step), whole.size(),
+                      a.taps * format_.pitch);
   }
   for (const Interval rest : {Interval{0, whole.first}, Interval{whole.end, count}}) {
     for (Index tap = 0; tap < a.taps && rest.size() > 0; ++tap) {
       const Index first = start + rest.first * a.step + tap * a.tap_step;
       const Interval real = inside(first, a.step, rest.size(), a.source_size);
-      copy_pixels({outputs[rest.first + real.first] + tap * pitch, outputs.stride}, every(first + real.first * a.step, a.step), real.size());
+      copy_pixels({outputs[rest.first + real.first] + tap * pitch, outputs.stride},
+                  every(first + real.first * a.step, a.step), real.size());
     }
   }
 }
@@ -155,8 +176,11 @@ const Byte* Window::fill(Index first_channel) {
   return staged;
 }
 
-BoxGrid fitting_boxes(Index images, const Phase& phase, const PixelFormat& format, Index pixels, Index bytes) {
-  const auto staged = [&](const BoxGrid& grid) { return Window::staged_bytes(phase, grid.box(0), format); };
+BoxGrid fitting_boxes(Index images, const Phase& phase, const PixelFormat& format, Index pixels,
+                      Index bytes) {
+  const auto staged = [&](const BoxGrid& grid) {
+    return Window::staged_bytes(phase, grid.box(0), format);
+  };
   // A window much smaller than a few kernels would be mostly halo.
   bytes = larger(bytes, smaller(4 * staged(BoxGrid(images, phase, 1)), 8 * bytes));
   for (;; pixels = pixels * 3 / 4) {
@@ -170,7 +194,8 @@ bool runs_depthwise(const Routines& routines, Index groups, Index fan_in, Index 
   return groups > 1 && (fan_in * fan_out <= 4 || (fan_in == 1 && fan_out < lanes));
 }
 
-PixelFormat depthwise_format(const Microkernel& kernel, Index columns, Index fan_in, Index fan_out) {
+PixelFormat depthwise_format(const Microkernel& kernel, Index columns, Index fan_in,
+                             Index fan_out) {
   return {.type = kernel.a_type,
           .channels = columns / fan_out * fan_in,
           .pitch = fan_in * round_up(columns, kernel.column_step),

@@ -35,8 +35,9 @@ struct PixelFormat {
   // If not 0, each output has its own copy of its last axis's taps, padded to this many values. It
   // pads few channels once for a line of taps, and not once for each.
   Index line_pitch = 0;
-  // For the depthwise form on groups of `fan_in` channels and `fan_out` outputs: a pixel is `fan_in`
-  // planes of `pitch / fan_in` values, with each channel repeated under its group's outputs.
+  // For the depthwise form on groups of `fan_in` channels and `fan_out` outputs: a pixel is
+  // `fan_in` planes of `pitch / fan_in` values, with each channel repeated under its group's
+  // outputs.
   Index fan_in = 1, fan_out = 1;
 };
 
@@ -83,7 +84,8 @@ class Window {
 };
 
 // The largest boxes, of at most `pixels` outputs, whose staged windows fit in `bytes`.
-BoxGrid fitting_boxes(Index images, const Phase& phase, const PixelFormat& format, Index pixels, Index bytes);
+BoxGrid fitting_boxes(Index images, const Phase& phase, const PixelFormat& format, Index pixels,
+                      Index bytes);
 
 // Whether a convolution's groups are so small that vectors should run across them.
 bool runs_depthwise(const Routines& routines, Index groups, Index fan_in, Index fan_out);

@@ -21,7 +21,8 @@ using List = std::vector<std::int64_t>;
 using Types = std::vector<std::pair<std::string, List>>;
 
 // In the order of DType.
-constexpr std::string_view kTypeNames[] = {"float32", "float64", "bfloat16", "float16", "int8", "uint8", "int16", "int32", "uint32"};
+constexpr std::string_view kTypeNames[] = {"float32", "float64", "bfloat16", "float16", "int8",
+                                           "uint8",   "int16",   "int32",    "uint32"};
 
 Call call_without_data(const Types& types) {
   const auto array = [&](int i) {
@@ -31,19 +32,25 @@ Call call_without_data(const Types& types) {
   return {{array(0), array(1)}, {array(2)}, "", {}, false, false};
 }
 
-std::string convolution_kernel(int pass, const Types& types, const List& stride, const List& dilation, const List& padding, Index groups, bool highest_precision) {
-  Convolution problem = decode_convolution(Pass(pass), call_without_data(types), stride, dilation, padding, groups);
+std::string convolution_kernel(int pass, const Types& types, const List& stride,
+                               const List& dilation, const List& padding, Index groups,
+                               bool highest_precision) {
+  Convolution problem =
+      decode_convolution(Pass(pass), call_without_data(types), stride, dilation, padding, groups);
   problem.highest_precision = highest_precision;
-  return (problem.pass == Pass::kWeights ? cpu::weight_gradient_kernel : cpu::convolve_kernel)(problem);
+  return (problem.pass == Pass::kWeights ? cpu::weight_gradient_kernel
+                                         : cpu::convolve_kernel)(problem);
 }
 
-std::string matmul_kernel(const Types& types, const List& lhs, const List& rhs, const List& result) {
+std::string matmul_kernel(const Types& types, const List& lhs, const List& rhs,
+                          const List& result) {
   return cpu::matmul_kernel(decode_matmul(call_without_data(types), lhs, rhs, result));
 }
 
 nb::dict registrations() {
   nb::dict capsules;
-  for (const auto& [name, handler] : cpu_handlers()) capsules[name.c_str()] = nb::capsule(reinterpret_cast<void*>(handler));
+  for (const auto& [name, handler] : cpu_handlers())
+    capsules[name.c_str()] = nb::capsule(reinterpret_cast<void*>(handler));
   return capsules;
 }
 

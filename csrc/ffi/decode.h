@@ -19,7 +19,8 @@ struct Call {
   bool zero_points, highest_precision;
 };
 
-Convolution decode_convolution(Pass pass, Call call, Integers stride, Integers dilation, Integers padding, Index groups);
+Convolution decode_convolution(Pass pass, Call call, Integers stride, Integers dilation,
+                               Integers padding, Index groups);
 
 Matmul decode_matmul(Call call, Integers lhs_labels, Integers rhs_labels, Integers result_labels);
 

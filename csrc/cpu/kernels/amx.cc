@@ -26,13 +26,15 @@ struct TileUnit {
 
   template <int Register>
   static XDNN_INLINE void load(const Byte* from, Index stride) {
-    asm volatile("tileloadd (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(Register) : "memory");
+    asm volatile("tileloadd (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(Register)
+                 : "memory");
   }
 
   // A load that leaves the first-level cache to others.
   template <int Register>
   static XDNN_INLINE void stream(const Byte* from, Index stride) {
-    asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(Register) : "memory");
+    asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(Register)
+                 : "memory");
   }
 
   template <int Register>

@@ -1,84 +1,33 @@
-// Takes finished sums through the steps and into the result, a patch at a time. Each step is one
-// pass over the patch, which stays in the first-level cache.
+// Takes finished sums through the steps and into the result, a patch at a time. A step is one pass
+// over the patch, unless it can ride along with the first or the last.
 #pragma once
 
-#include "common/philox.h"
+#include "cpu/kernels/dropout.h"
 #include "cpu/kernels/math.h"
-#include "cpu/kernels/movers.h"
 
 namespace xdnn::cpu {
 namespace {
 
-constexpr Index kPatchRows = 16, kPatchColumns = 256, kPatchValues = 2048;
-
-template <class Real>
-struct Patch {
-  static constexpr DType kType = sizeof(Real) == 4 ? DType::kF32 : DType::kF64;
-  Real* rows[kPatchRows];
-  const Index* result_rows;
-  Index row_count, column, columns, padded_columns;
-};
-
-// An operand's values over a patch. Whole vectors can be read from `rows[m] + n * step`.
-template <class Real>
-struct PatchOperand {
-  const Real* rows[kPatchRows];
-  Index step;
-  alignas(kVectorBytes) Real storage[kPatchValues];
-
-  XDNN_INLINE Vector<Real> at(Index m, Index n) const { return load<Vector<Real>>(rows[m] + n * step); }
-
-  void fetch(const StepOperand& operand, const Patch<Real>& patch) {
-    step = operand.column_stride;
-    const bool in_place = step && operand.type == patch.kType && patch.columns == patch.padded_columns;
-    const Index size = size_of(operand.type);
-    const Byte* previous = nullptr;
-    for (Index m = 0; m < patch.row_count; ++m) {
-      const Index offset = operand.row_offset(patch.result_rows[m]) + patch.column * step;
-      const Byte* source = operand.data + offset * size;
-      Real* own = storage + m * patch.padded_columns;
-      if (in_place) {
-        rows[m] = reinterpret_cast<const Real*>(source);
-      } else if (source == previous) {
-        rows[m] = rows[m - 1];
-      } else {
-        const Matrix values = {source, operand.type, 0, 1};
-        if (step) store(own + patch.padded_columns - kLanes<Real>, Vector<Real>{});
-        convert({reinterpret_cast<Byte*>(own), 0}, patch.kType, values, 1, step ? patch.columns : 1);
-        if (!step) store(own, splat(*own));
-        rows[m] = own;
-      }
-      previous = source;
-    }
-  }
-
-  // From values, scale and zero point. `scratch` is overwritten.
-  void dequantize(const StepOperand* parts, const Patch<Real>& patch, PatchOperand& scratch) {
-    const auto combine = [&](const StepOperand& part, auto formula) {
-      scratch.fetch(part, patch);
-      for (Index m = 0; m < patch.row_count; ++m) {
-        Real* own = storage + m * patch.padded_columns;
-        for (Index n = 0; n < patch.columns; n += kLanes<Real>) {
-          store(own + n, formula(own + n, scratch.at(m, n)));
-        }
-        rows[m] = own;
-      }
-    };
-    using V = Vector<Real>;
-    combine(parts[0], [](const Real*, V values) { return values; });
-    combine(parts[2], [](const Real* own, V zero) { return load<V>(own) - zero; });
-    combine(parts[1], [](const Real* own, V scale) { return load<V>(own) * scale; });
-    step = 1;
-  }
-};
-
 template <class Real, Op kOp, int Operands>
-[[gnu::flatten, gnu::noinline]] void apply_step(const Patch<Real>& patch, const PatchOperand<Real>& a, const PatchOperand<Real>& b) {
+[[gnu::flatten, gnu::noinline]] void apply_step(const Patch<Real>& patch,
+                                                const PatchOperand<Real>& a,
+                                                const PatchOperand<Real>& b) {
   using V = Vector<Real>;
-  const Index columns = patch.columns, a_step = Operands > 0 ? a.step : 0, b_step = Operands > 1 ? b.step : 0;
-  for (Index m = 0; m < patch.row_count; ++m) {
+  const Index rows = patch.row_count, columns = patch.columns;
+  if ((Operands < 1 || a.same_in_all_rows) && (Operands < 2 || b.same_in_all_rows)) {
+    for (Index n = 0; n < columns; n += kLanes<Real>) {
+      const V x = Operands > 0 ? a.at(0, n) : V{}, y = Operands > 1 ? b.at(0, n) : V{};
+      for (Index m = 0; m < rows; ++m) {
+        Real* values = patch.rows[m] + n;
+        store(values, apply_op<Math<Real>>(kOp, load<V>(values), x, y));
+      }
+    }
+    return;
+  }
+  const Index a_step = a.step, b_step = Operands > 1 ? b.step : 0;
+  for (Index m = 0; m < rows; ++m) {
     Real* row = patch.rows[m];
-    const Real *first = Operands > 0 ? a.rows[m] : row, *second = Operands > 1 ? b.rows[m] : row;
+    const Real *first = a.row(m), *second = Operands > 1 ? b.row(m) : row;
     for (Index n = 0; n < columns; n += kLanes<Real>) {
       const V x = load<V>(first + n * a_step), y = load<V>(second + n * b_step);
       store(row + n, apply_op<Math<Real>>(kOp, load<V>(row + n), x, y));
@@ -86,83 +35,10 @@ template <class Real, Op kOp, int Operands>
   }
 }
 
-XDNN_INLINE Words multiply_high(Words words, std::uint32_t factor) {
-  using Pairs = Vector<std::uint64_t>;
-  const auto times = [&](Pairs even) {
-#if defined(__AVX512F__)
-    return Pairs(_mm512_mul_epu32(__m512i(even), __m512i(splat(factor))));
-#elif defined(__AVX2__)
-    return Pairs(_mm256_mul_epu32(__m256i(even), __m256i(splat(factor))));
-#else
-    return (even & 0xffffffff) * factor;
-#endif
-  };
-  return Words(times(Pairs(words)) >> 32 | (times(Pairs(words) >> 32) & 0xffffffff00000000));
-}
-
-// The random word of each of `count` elements whose indices are `first + n * stride`. It returns a
-// pointer into `buffer`.
-inline const std::uint32_t* random_words(std::uint32_t* buffer, std::uint64_t first,
-                                         std::uint64_t stride, Index count, std::uint32_t key0,
-                                         std::uint32_t key1) {
-  // Neighbouring elements share a counter, and use all four of its words.
-  const bool dense = stride == 1;
-  const Index skipped = dense ? Index(first & 3) : 0;
-  const Index counters = dense ? ceil_div(skipped + count, 4) : count;
-  for (Index done = 0; done < counters; done += kWordLanes) {
-    Words words[4] = {};
-    for (int lane = 0; lane < kWordLanes; ++lane) {
-      const std::uint64_t counter = (first + (done + lane) * (dense ? 4 : stride)) >> 2;
-      words[0][lane] = std::uint32_t(counter);
-      words[1][lane] = std::uint32_t(counter >> 32);
-    }
-    philox(words, key0, key1, [](Words x, std::uint32_t factor) { return multiply_high(x, factor); });
-    if (dense) {
-      const Rows interleaved = {reinterpret_cast<Byte*>(buffer + 4 * done), 16};
-      transpose_by_word<4>(interleaved, reinterpret_cast<Byte*>(words), kVectorBytes, 4, kWordLanes);
-    } else {
-      for (int lane = 0; lane < kWordLanes; ++lane) {
-        buffer[done + lane] = words[(first + (done + lane) * stride) & 3][lane];
-      }
-    }
-  }
-  return buffer + skipped;
-}
-
 template <class Real>
-void apply_dropout(const StepOperand* operands, const Patch<Real>& patch, PatchOperand<Real>& rates) {
-  rates.fetch(operands[0], patch);
-  for (Index m = 0; m < patch.row_count; ++m) {
-    const Index result_row = patch.result_rows[m];
-    // Under vmap with a single column, the key and the rate can change from one column to the next.
-    bool uniform = true;
-    for (int i = 0; i < kDropoutOperands; ++i) uniform &= operands[i].column_stride == 0;
-    const Index count = uniform ? patch.columns : 1;
-    for (Index n = 0; n < patch.columns; n += count) {
-      const auto position = [&](const StepOperand& operand) {
-        return operand.row_offset(result_row) + (patch.column + n) * operand.column_stride;
-      };
-      const auto word = [&](int i) { return load<std::uint32_t>(operands[i].data + 4 * position(operands[i])); };
-      const StepOperand& index = operands[kDropoutOperands];
-      const std::uint64_t first = (std::uint64_t{word(4)} << 32 | word(3)) + position(index);
-      std::uint32_t buffer[kPatchColumns + 8 * kWordLanes];
-      const auto* words = random_words(buffer, first, index.column_stride, count, word(1), word(2));
-      const Real rate = rates.rows[m][n * rates.step], kept = 1 - rate;
-      const bool any = float(rate) < 1;
-      const std::uint32_t threshold = any ? dropout_threshold(float(rate)) : 0;
-      Real* row = patch.rows[m] + n;
-      for (Index i = 0; i < count; ++i) {
-        const Real scaled = row[i] / kept;
-        row[i] = any & (words[i] >= threshold) ? scaled : 0;
-      }
-    }
-  }
-}
-
-template <class Real>
-void apply_steps(const Epilogue& epilogue, const Patch<Real>& patch) {
+void apply_steps(const StepView* first, const StepView* end, const Patch<Real>& patch) {
   PatchOperand<Real> a, b;
-  for (const StepView* step = epilogue.steps; step != epilogue.steps + epilogue.step_count; ++step) {
+  for (const StepView* step = first; step != end; ++step) {
     const auto fetch = [&](int count) {
       if (step->quantized) {
         a.dequantize(step->operands, patch, b);
@@ -185,61 +61,136 @@ void apply_steps(const Epilogue& epilogue, const Patch<Real>& patch) {
   }
 }
 
+// The commonest steps at the two ends of a chain, which ride along with reading and writing the
+// patch. Their operands are the same in all rows.
+struct EndSteps {
+  const Sums* integers = nullptr;  // If the patch still holds these.
+  const StepOperand *scale = nullptr, *second_scale = nullptr, *bias = nullptr;
+  bool relu = false;
+  const StepOperand* quantize = nullptr;
+};
+
+inline bool rides_along(const StepView& step, Op op, int operands) {
+  bool fits = step.op == op && !step.quantized;
+  for (int i = 0; fits && i < operands; ++i) fits = step.operands[i].axis_count == 0;
+  return fits;
+}
+
 template <class Real>
-[[gnu::flatten, gnu::noinline]] void store_patch(Rows to, DType type, const Patch<Real>& patch) {
-  with_type(type, [&](auto tag) {
-    constexpr DType kType = tag();
-    for (Index m = 0; m < patch.row_count; ++m) {
-      Byte* target = to[patch.result_rows[m]] + patch.column * size_of(kType);
-      const Real* row = patch.rows[m];
-      for_vectors<kLanes<Real>>(patch.columns, [&](Index n, auto count) {
-        store_as<Real, kType>(target + n * size_of(kType), load<Vector<Real>>(row + n), count);
-      });
+[[gnu::noinline]] Vector<Real> column_values(const StepOperand& operand, Index column,
+                                             Index count) {
+  const Byte* source = operand.data + column * operand.column_stride * size_of(operand.type);
+  Vector<Real> values;
+  with_type(operand.type, [&](auto tag) {
+    values = load_as<Real, tag()>(source, operand.column_stride ? count : 1);
+  });
+  return operand.column_stride ? values : splat(values[0]);
+}
+
+// Takes the patch through `ends` to the rows `targets`.
+template <class Real, DType Type>
+[[gnu::flatten, gnu::noinline]] void sweep(Byte* const* targets, const Patch<Real>& patch,
+                                           const EndSteps& ends) {
+  using V = Vector<Real>;
+  const auto step = [](Op op, V v, V a = V{}, V b = V{}) {
+    return apply_op<Math<Real>>(op, v, a, b);
+  };
+  const Index rows = patch.row_count;
+  const bool integers = ends.integers, relu = ends.relu, quantize = ends.quantize;
+  const std::int32_t* column_sums = integers ? ends.integers->column_sums : nullptr;
+  const std::int32_t* zeros = column_sums ? ends.integers->row_zeros + patch.first_row : nullptr;
+  for_vectors<kLanes<Real>>(patch.columns, [&](Index n, auto count) {
+    const auto values = [&](const StepOperand* operand, Real neutral) {
+      return operand ? column_values<Real>(*operand, patch.column + n, count) : splat(neutral);
+    };
+    const V scale = values(ends.scale, 1), second_scale = values(ends.second_scale, 1);
+    const V bias = values(ends.bias, -0.0), out_scale = values(ends.quantize, 1);
+    const V out_zero = values(quantize ? ends.quantize + 1 : nullptr, 0);
+    const Words shares = zeros ? load<Words>(column_sums + patch.first_column + n) : Words{};
+    for (Index m = 0; m < rows; ++m) {
+      V v = load<V>(patch.rows[m] + n);
+      if constexpr (sizeof(Real) == 4) {
+        if (zeros) v = V(Words(v) - std::uint32_t(zeros[m]) * shares);
+        if (integers) v = __builtin_convertvector(Ints(v), V);
+      }
+      v = step(Op::kAdd, step(Op::kMul, step(Op::kMul, v, scale), second_scale), bias);
+      if (relu) v = step(Op::kRelu, v);
+      if (quantize) v = step(Op::kQuantize, v, out_scale, out_zero);
+      store_as<Real, Type>(targets[m] + n * size_of(Type), v, count);
     }
   });
 }
 
-// Removes the zero point's share from integer sums, and converts them unless they are the result.
-inline void finish_integers(const Sums& sums, bool to_float) {
-  for (Index m = 0; m < sums.row_count; ++m) {
-    Byte* row = sums.rows[m];
-    const std::uint32_t zero = sums.row_zeros ? sums.row_zeros[m] : 0;
-    for (Index n = 0, columns = sums.columns; n < columns; n += kWordLanes) {
-      Words values = load<Words>(row + 4 * n);
-      if (zero) values -= zero * load<Words>(sums.column_sums + n);
-      store(row + 4 * n, to_float ? Words(__builtin_convertvector(Ints(values), Floats)) : values);
+template <class Real>
+void store_patch(Rows to, DType type, const Patch<Real>& patch, const EndSteps& ends) {
+  Byte* targets[kPatchRows];
+  for (Index m = 0; m < patch.row_count; ++m)
+    targets[m] = to[patch.result_rows[m]] + patch.column * size_of(type);
+  with_type(type, [&](auto tag) { sweep<Real, tag()>(targets, patch, ends); });
+}
+
+template <class Real>
+void finish_patches(const Epilogue& epilogue, const Sums& sums) {
+  const EndSteps plain = {.integers = sums.type == DType::kI32 ? &sums : nullptr};
+  const StepView *first = epilogue.steps, *end = first + epilogue.step_count;
+  const auto take_first = [&](Op op) {
+    return first != end && rides_along(*first, op, 1) ? first++->operands : nullptr;
+  };
+  const auto take_last = [&](Op op, int operands) {
+    return first != end && rides_along(end[-1], op, operands) ? --end : nullptr;
+  };
+  const EndSteps head = {plain.integers, take_first(Op::kMul), take_first(Op::kMul),
+                         take_first(Op::kAdd)};
+  const bool has_head = head.integers || first != epilogue.steps;
+  const StepView* quantize = take_last(Op::kQuantize, 2);
+  const bool relu = take_last(Op::kRelu, 0);
+  EndSteps tail = first == end ? head : EndSteps{};
+  tail.relu = relu;
+  tail.quantize = quantize ? quantize->operands : nullptr;
+
+  Patch<Real> patch;
+  for (Index n = 0; n < sums.columns; n += kPatchColumns) {
+    patch.first_column = n;
+    patch.column = sums.column + n;
+    patch.columns = smaller(sums.columns - n, kPatchColumns);
+    patch.padded_columns = round_up(patch.columns, kLanes<Real>);
+    for (Index row = 0; row < sums.row_count; row += kPatchRows) {
+      patch.first_row = row;
+      patch.row_count = smaller(sums.row_count - row, kPatchRows);
+      patch.result_rows = sums.result_rows + row;
+      Byte* own[kPatchRows];
+      for (Index m = 0; m < patch.row_count; ++m) {
+        own[m] = sums.rows[row + m] + n * sizeof(Real);
+        patch.rows[m] = reinterpret_cast<Real*>(own[m]);
+      }
+      if (epilogue.accumulator.data)
+        store_patch(epilogue.accumulator, epilogue.accumulator_type, patch, plain);
+      if (first != end) {
+        if (has_head) sweep<Real, Patch<Real>::kType>(own, patch, head);
+        apply_steps(first, end, patch);
+      }
+      store_patch(epilogue.result, epilogue.result_type, patch, tail);
     }
   }
 }
 
-template <class Real>
-void finish_patches(const Epilogue& epilogue, const Sums& sums, DType stored_as) {
-  Patch<Real> patch;
-  for (Index first = 0; first < sums.columns; first += kPatchColumns) {
-    patch.column = sums.column + first;
-    patch.columns = smaller(sums.columns - first, kPatchColumns);
-    patch.padded_columns = round_up(patch.columns, kLanes<Real>);
-    const Index height = smaller(kPatchValues / patch.padded_columns, kPatchRows);
-    for (Index row = 0; row < sums.row_count; row += height) {
-      patch.row_count = smaller(sums.row_count - row, height);
-      patch.result_rows = sums.result_rows + row;
-      for (Index m = 0; m < patch.row_count; ++m) {
-        patch.rows[m] = reinterpret_cast<Real*>(sums.rows[row + m]) + first;
-      }
-      if (epilogue.accumulator.data) store_patch(epilogue.accumulator, epilogue.accumulator_type, patch);
-      apply_steps(epilogue, patch);
-      store_patch(epilogue.result, stored_as, patch);
-    }
+inline void store_integers(Rows result, const Sums& sums) {
+  for (Index m = 0; m < sums.row_count; ++m) {
+    Byte* target = result[sums.result_rows[m]] + 4 * sums.column;
+    for_vectors<kWordLanes>(sums.columns, [&](Index n, auto count) {
+      Words values = load<Words>(sums.rows[m] + 4 * n);
+      if (sums.column_sums)
+        values -= std::uint32_t(sums.row_zeros[m]) * load<Words>(sums.column_sums + n);
+      store_first(target + 4 * n, values, 4 * count);
+    });
   }
 }
 
 void finish(const Epilogue& epilogue, const Sums& sums) {
-  if (sums.type == DType::kF64) return finish_patches<double>(epilogue, sums, epilogue.result_type);
-  const bool integers = sums.type == DType::kI32;
-  const bool exact = integers && epilogue.result_type == DType::kI32 && epilogue.step_count == 0;
-  if (integers) finish_integers(sums, !exact);
-  // Stored as f32, exact integers keep their bits.
-  finish_patches<float>(epilogue, sums, exact ? DType::kF32 : epilogue.result_type);
+  if (sums.type == DType::kF64) return finish_patches<double>(epilogue, sums);
+  const bool exact =
+      sums.type == DType::kI32 && epilogue.result_type == DType::kI32 && epilogue.step_count == 0;
+  exact ? store_integers(epilogue.result, sums) : finish_patches<float>(epilogue, sums);
 }
 
 }  // namespace

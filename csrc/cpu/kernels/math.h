@@ -31,7 +31,9 @@ struct Math<float> {
   static XDNN_INLINE Value with_sign_of(Value x, Value sign) {
     return Value(Words(x) | (Words(sign) & 0x80000000));
   }
-  static XDNN_INLINE Value round(Value x) { return with_sign_of(round_to_integer<float>(abs(x)), x); }
+  static XDNN_INLINE Value round(Value x) {
+    return with_sign_of(round_to_integer<float>(abs(x)), x);
+  }
 
   static XDNN_INLINE Value sqrt(Value x) {
     for (int lane = 0; lane < kLanes<float>; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
@@ -93,7 +95,10 @@ struct Math<float> {
   // erfc(z) e^(z z) / t is smooth in t = 2 / (2 + z); the polynomial is a least-squares fit of it.
   static XDNN_INLINE Value erfc(Value x) {
     const Value z = abs(x), t = 2 / (2 + z);
-    const Value tail = t * exp(-z * z) * polynomial(2 * t - 1, 2.08284496e-05f, -0.000259256973, 0.000362444706, 0.00151728798, -0.00321598774, -0.0107503895, 0.0182175316, 0.139735678, 0.343580486, 0.510791358);
+    const Value tail = t * exp(-z * z) *
+                       polynomial(2 * t - 1, 2.08284496e-05f, -0.000259256973, 0.000362444706,
+                                  0.00151728798, -0.00321598774, -0.0107503895, 0.0182175316,
+                                  0.139735678, 0.343580486, 0.510791358);
     return x < 0 ? 2 - tail : tail;
   }
 
@@ -101,7 +106,9 @@ struct Math<float> {
     const Value one = splat(1.f), size = abs(x);
     const Value magnitude = (y == 0) | (size == 1) ? one : exp(y * log(size));
     const Ints whole = round(y) == y, odd = whole & (round(y * 0.5f) != y * 0.5f);
-    const Value general = (x < 0) & (size < kInfinity) & ~whole ? splat(kNan) : odd ? with_sign_of(magnitude, x) : magnitude;
+    const Value general = (x < 0) & (size < kInfinity) & ~whole ? splat(kNan)
+                          : odd                                 ? with_sign_of(magnitude, x)
+                                                                : magnitude;
     return y == 1 ? x : y == 2 ? x * x : general;
   }
 };
@@ -112,10 +119,10 @@ struct Math<double> {
   using Real = double;
   using Value = Vector<double>;
 
-#define XDNN_BY_LANE(name, expression)                                          \
-  static Value name(Value x, [[maybe_unused]] Value y = Value{}) {                   \
-    for (int lane = 0; lane < kLanes<double>; ++lane) x[lane] = (expression);   \
-    return x;                                                                   \
+#define XDNN_BY_LANE(name, expression)                                        \
+  static Value name(Value x, [[maybe_unused]] Value y = Value{}) {            \
+    for (int lane = 0; lane < kLanes<double>; ++lane) x[lane] = (expression); \
+    return x;                                                                 \
   }
   XDNN_BY_LANE(abs, __builtin_fabs(x[lane]))
   XDNN_BY_LANE(round, __builtin_nearbyint(x[lane]))

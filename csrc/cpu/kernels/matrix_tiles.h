@@ -10,12 +10,15 @@ constexpr Index kTileRows = 16, kTileBytes = 64;
 
 // `Unit` has the tile instructions. Registers 0 to 3 hold sums, 4 and 5 A, 6 and 7 B.
 template <class Unit, class Types, int Runs, int Width>
-[[gnu::flatten, gnu::noinline]] void matrix_panel(const Tile& tile, const Byte* panel, Index c_offset) {
+[[gnu::flatten, gnu::noinline]] void matrix_panel(const Tile& tile, const Byte* panel,
+                                                  Index c_offset) {
   const auto for_sums = [&](auto body) {
     body(std::integral_constant<int, 0>{}, tile.c[0] + c_offset);
-    if constexpr (Width > 1) body(std::integral_constant<int, 1>{}, tile.c[0] + c_offset + kTileBytes);
+    if constexpr (Width > 1)
+      body(std::integral_constant<int, 1>{}, tile.c[0] + c_offset + kTileBytes);
     if constexpr (Runs > 1) body(std::integral_constant<int, 2>{}, tile.c[1] + c_offset);
-    if constexpr (Runs > 1 && Width > 1) body(std::integral_constant<int, 3>{}, tile.c[1] + c_offset + kTileBytes);
+    if constexpr (Runs > 1 && Width > 1)
+      body(std::integral_constant<int, 3>{}, tile.c[1] + c_offset + kTileBytes);
   };
   const Index a_stride = tile.a_run_stride, b_stride = tile.b_stride, c_stride = tile.c_run_stride;
   const Byte *upper = tile.a[0], *lower = tile.a[Runs - 1];

@@ -54,7 +54,8 @@ XDNN_INLINE void add_dot_products(const Matvec& m, Index column) {
       auto weights = load_as<Real, Type>(w[n] + k * size_of(Type), count);
       if constexpr (is_byte(Type)) weights -= zeros[n];
       XDNN_UNROLL
-      for (int row = 0; row < RowCount; ++row) sums[row][n] += V(weights) * load<V>(m.x[row] + k * 4);
+      for (int row = 0; row < RowCount; ++row)
+        sums[row][n] += V(weights) * load<V>(m.x[row] + k * 4);
     }
   });
   XDNN_UNROLL

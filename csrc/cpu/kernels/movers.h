@@ -8,7 +8,8 @@ namespace {
 
 XDNN_INLINE void copy_row(Byte* to, const Byte* from, Index bytes) {
   if (bytes <= kVectorBytes) return copy_few(to, from, bytes);
-  for (Index i = 0; i + kVectorBytes < bytes; i += kVectorBytes) store(to + i, load<Words>(from + i));
+  for (Index i = 0; i + kVectorBytes < bytes; i += kVectorBytes)
+    store(to + i, load<Words>(from + i));
   store(to + bytes - kVectorBytes, load<Words>(from + bytes - kVectorBytes));
 }
 
@@ -22,7 +23,8 @@ template <class Real, class Stored, DType From>
       auto values = load_as<Real, From>(source + first * size_of(From), count);
       if constexpr (is_byte(From)) values -= load_zeros<Real>(from.at(row, first), count);
       if constexpr (sizeof(Stored) < sizeof(Real)) {
-        store_first(target + first * sizeof(Stored), narrow<Stored>(values), count * sizeof(Stored));
+        store_first(target + first * sizeof(Stored), narrow<Stored>(values),
+                    count * sizeof(Stored));
       } else {
         store_first(target + first * sizeof(Stored), values, count * sizeof(Stored));
       }
@@ -82,7 +84,8 @@ template <int WordBytes>
 void transpose_by_word(Rows to, const Byte* from, Index stride, Index rows, Index columns) {
   for (Index row = 0; row < rows; ++row) {
     for (Index column = 0; column < columns; ++column) {
-      std::memcpy(to[column] + row * WordBytes, from + row * stride + column * WordBytes, WordBytes);
+      std::memcpy(to[column] + row * WordBytes, from + row * stride + column * WordBytes,
+                  WordBytes);
     }
   }
 }
@@ -91,24 +94,31 @@ void transpose(Rows to, const Byte* from, Index stride, Index rows, Index column
                Index word_bytes) {
   if (word_bytes == 8) return transpose_by_word<8>(to, from, stride, rows, columns);
   if (word_bytes != 4) return transpose_by_word<kVectorBytes>(to, from, stride, rows, columns);
-  if (rows < kWordLanes || columns < 4) return transpose_by_word<4>(to, from, stride, rows, columns);
-  // A ragged edge is covered by a last block that overlaps the one before.
-  for (Index next_row = 0; next_row < rows; next_row += kWordLanes) {
-    const Index row = smaller(next_row, rows - kWordLanes);
+  if (rows < kWordLanes || columns < 4)
+    return transpose_by_word<4>(to, from, stride, rows, columns);
+  // A band of rows fills whole cache lines. A ragged edge is covered by a last block that overlaps
+  // the one before.
+  constexpr Index kBand = 16;
+  for (Index band = 0; band < rows; band += kBand) {
     for (Index next_column = 0; next_column < columns; next_column += 4) {
       const Index column = smaller(next_column, columns - 4);
-      Words v[4];
-      XDNN_UNROLL
-      for (int i = 0; i < 4; ++i) v[i] = load_quads(from + (row + i) * stride + column * 4, stride);
-      transpose_quads(v);
-      XDNN_UNROLL
-      for (int i = 0; i < 4; ++i) store(to[column + i] + row * 4, v[i]);
+      for (Index next_row = band; next_row < smaller(band + kBand, rows); next_row += kWordLanes) {
+        const Index row = smaller(next_row, rows - kWordLanes);
+        Words v[4];
+        XDNN_UNROLL
+        for (int i = 0; i < 4; ++i)
+          v[i] = load_quads(from + (row + i) * stride + column * 4, stride);
+        transpose_quads(v);
+        XDNN_UNROLL
+        for (int i = 0; i < 4; ++i) store(to[column + i] + row * 4, v[i]);
+      }
     }
   }
 }
 
 template <class T>
-[[gnu::flatten, gnu::noinline]] void interleave_values(Rows to, const Byte* from, Index stride, Index rows, Index columns) {
+[[gnu::flatten, gnu::noinline]] void interleave_values(Rows to, const Byte* from, Index stride,
+                                                       Index rows, Index columns) {
   constexpr int kPack = 4 / sizeof(T);
   for (Index row = 0; row < rows; row += kPack) {
     Byte* target = to[row / kPack];
@@ -128,7 +138,8 @@ template <class T>
 
 void interleave(Rows to, const Byte* from, Index stride, Index rows, Index columns,
                 Index value_bytes) {
-  const auto run = value_bytes == 2 ? interleave_values<std::uint16_t> : interleave_values<std::uint8_t>;
+  const auto run =
+      value_bytes == 2 ? interleave_values<std::uint16_t> : interleave_values<std::uint8_t>;
   run(to, from, stride, rows, columns);
 }
 

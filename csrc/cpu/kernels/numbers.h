@@ -58,12 +58,19 @@ XDNN_INLINE Ints widen(Vector<T, kWordLanes> narrow) {
 // For values that fit T.
 template <class T>
 XDNN_INLINE Vector<T, kWordLanes> narrow(Ints wide) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 2) {
+    return Vector<T, kWordLanes>(_mm512_cvtepi32_epi16(__m512i(wide)));
+  } else {
+    return Vector<T, kWordLanes>(_mm512_cvtepi32_epi8(__m512i(wide)));
+  }
+#elif defined(__AVX2__)
   const __m128i low = _mm256_castsi256_si128(__m256i(wide));
   const __m128i high = _mm256_extracti128_si256(__m256i(wide), 1);
   __m128i packed = std::is_signed_v<T> ? _mm_packs_epi32(low, high) : _mm_packus_epi32(low, high);
   if constexpr (sizeof(T) == 1) {
-    packed = std::is_signed_v<T> ? _mm_packs_epi16(packed, packed) : _mm_packus_epi16(packed, packed);
+    packed =
+        std::is_signed_v<T> ? _mm_packs_epi16(packed, packed) : _mm_packus_epi16(packed, packed);
   }
   return load<Vector<T, kWordLanes>>(&packed);
 #else
@@ -80,7 +87,9 @@ XDNN_INLINE Floats from_f16(Halves halves) {
   const Ints bits = widen<std::uint16_t>(halves), magnitude = bits & 0x7fff;
   const Ints normal = (magnitude << 13) + (112 << 23);
   const Ints subnormal = Ints(__builtin_convertvector(magnitude, Floats) * 0x1p-24f);
-  const Ints value = magnitude < 0x400 ? subnormal : magnitude < 0x7c00 ? normal : normal | 0x7f800000;
+  const Ints value = magnitude < 0x400    ? subnormal
+                     : magnitude < 0x7c00 ? normal
+                                          : normal | 0x7f800000;
   return Floats(Words(value) | Words(bits & 0x8000) << 16);
 #endif
 }
@@ -96,7 +105,9 @@ XDNN_INLINE Halves to_f16(Floats v) {
   // Adding 1/2 leaves the multiples of 2^-24 in the low bits, rounded.
   const Words subnormal = Words(Floats(magnitude) + 0.5f) - Words(splat(0.5f));
   const Words special = v != v ? splat(0x7e00u) : splat(0x7c00u);
-  const Words value = magnitude < (113 << 23) ? subnormal : magnitude < (143 << 23) ? normal : special;
+  const Words value = magnitude < (113 << 23)   ? subnormal
+                      : magnitude < (143 << 23) ? normal
+                                                : special;
   return narrow<std::uint16_t>(Ints(value | (Words(v) >> 16 & 0x8000)));
 #endif
 }
@@ -158,7 +169,8 @@ XDNN_INLINE float to_odd_float(double value) {
   const float nearest = float(value);
   const auto bits = bits_as<std::uint32_t>(nearest);
   if (double(nearest) == value || value != value || bits & 1) return nearest;
-  return bits_as<float>(__builtin_fabs(double(nearest)) > __builtin_fabs(value) ? bits - 1 : bits + 1);
+  return bits_as<float>(__builtin_fabs(double(nearest)) > __builtin_fabs(value) ? bits - 1
+                                                                                : bits + 1);
 }
 
 // Rounds once. To an integer type it saturates, and NaN gives 0.

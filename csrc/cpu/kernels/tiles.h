@@ -91,7 +91,8 @@ template <class Arithmetic, int RowCount, int Width>
       for (int m = 0; m < RowCount; ++m) {
         const Vector<Word> a = splat(load<Word>(rows[m] + k));
         XDNN_UNROLL
-        for (int n = 0; n < Width; ++n) sums[m][n] = Arithmetic::add_product(sums[m][n], a, columns[n]);
+        for (int n = 0; n < Width; ++n)
+          sums[m][n] = Arithmetic::add_product(sums[m][n], a, columns[n]);
       }
       b += b_stride;
       k += sizeof(Word);

@@ -98,7 +98,7 @@ XDNN_INLINE V load_first(const void* from, Index bytes) {
   return load<V>(&wide);
 #else
   Byte padded[kVectorBytes] = {};
-  copy_few(padded, from, bytes);
+  std::memcpy(padded, from, bytes);
   return load<V>(padded);
 #endif
 }
@@ -120,7 +120,8 @@ XDNN_INLINE void store_first(void* to, V value, Index bytes) {
 template <int Lanes, class Body>
 XDNN_INLINE void for_vectors(Index total, Body body) {
   Index first = 0;
-  for (; first + Lanes <= total; first += Lanes) body(first, std::integral_constant<Index, Lanes>{});
+  for (; first + Lanes <= total; first += Lanes)
+    body(first, std::integral_constant<Index, Lanes>{});
   if (first < total) body(first, total - first);
 }
 

@@ -9,7 +9,8 @@
 namespace xdnn::cpu {
 namespace {
 
-constexpr Routines kRoutines = {kVectorBytes, convert, transpose, interleave, gather_panel, matvec, finish};
+constexpr Routines kRoutines = {kVectorBytes, convert, transpose, interleave,
+                                gather_panel, matvec,  finish};
 
 // Without a fused multiply-add the product needs a register, so 16 of them hold one row less.
 constexpr int kUnfusedRows = kRegisters == 32 ? 6 : 5;
@@ -25,7 +26,8 @@ constexpr Microkernel kMicrokernels[] = {
     narrow_kernel<I16Arithmetic>("int16 narrow"),
 };
 
-constexpr KernelSet kVectorSet = {kMicrokernels, sizeof kMicrokernels / sizeof(Microkernel), &kRoutines};
+constexpr KernelSet kVectorSet = {kMicrokernels, sizeof kMicrokernels / sizeof(Microkernel),
+                                  &kRoutines};
 
 }  // namespace
 }  // namespace xdnn::cpu
