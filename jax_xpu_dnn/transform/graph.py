@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
 
@@ -62,7 +63,7 @@ class Graph:
         if eqn is None or eqn.primitive.name not in _KEEP_A_CONSTANT:
             return None
         value, dtype = self.scalar(eqn.invars[0]), aval(atom).dtype
-        if value is None or not jax.dtypes.issubdtype(dtype, np.floating):
+        if value is None or not jnp.issubdtype(dtype, np.floating):
             return None
         return float(np.asarray(value).astype(dtype))
 

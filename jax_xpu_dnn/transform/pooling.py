@@ -18,6 +18,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from jax_xpu_dnn import compat
 from jax_xpu_dnn.problem import Shape
 from jax_xpu_dnn.transform.graph import aval
 
@@ -90,7 +91,8 @@ def _scatter(pool: _Pool, shape: Shape, winners: jax.Array, dy: jax.Array) -> ja
         )
         terms.append(jnp.where(won == jnp.where(in_window, tap, -1).astype(np.int8), share, 0))
     padded = [blocks[i] * pool.stride[i] if i in blocks else n for i, n in enumerate(shape)]
-    dx = functools.reduce(jnp.add, terms).reshape(padded)
+    sharding = jax.typeof(dy).sharding if compat.is_partitioned(jax.typeof(dy)) else None
+    dx = lax.reshape(functools.reduce(jnp.add, terms), padded, out_sharding=sharding)
     start = [low for low, _ in pool.padding]
     return lax.slice(dx, start, [low + size for low, size in zip(start, shape, strict=True)])
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -43,7 +43,7 @@ class Skeleton:
                 ) from None
 
     @functools.cached_property
-    def _key(self) -> Hashable:
+    def _key(self) -> tuple[Any, ...]:
         # 1, 1.0 and True are equal, as are 0.0 and -0.0, yet they give different programs.
         return self.structure, tuple(
             (type(leaf), repr(leaf) if isinstance(leaf, (float, complex)) else leaf)

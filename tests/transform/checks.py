@@ -88,3 +88,11 @@ def results_of(primitive, function, *args):
     """The shapes that a primitive gives anywhere in a function."""
     found = (eqn for eqn in equations(function, *args) if eqn.primitive.name == primitive)
     return [eqn.outvars[0].aval.shape for eqn in found]
+
+
+def transposed_copies(function, *args):
+    """The shapes that a function transposes to. A broadcast is free in any order, and left out."""
+    found = equations(function, *args)
+    free = {id(eqn.outvars[0]) for eqn in found if eqn.primitive.name == "broadcast_in_dim"}
+    moves = (eqn for eqn in found if eqn.primitive.name == "transpose")
+    return [eqn.outvars[0].aval.shape for eqn in moves if id(eqn.invars[0]) not in free]

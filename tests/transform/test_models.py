@@ -12,7 +12,7 @@ import pytest
 import jax_xpu_dnn as xdnn
 from benchmarks import equinox_resnet
 from examples import models
-from tests.transform.checks import assert_same, results_of
+from tests.transform.checks import assert_same, transposed_copies
 
 IMAGES = jax.ShapeDtypeStruct((8, 224, 224, 3), np.float32)
 LABELS = jax.ShapeDtypeStruct((8,), np.int32)
@@ -42,7 +42,7 @@ def test_a_compiled_training_step_has_no_stock_convolution(model, layers, outsid
         lowered = jax.jit(step).lower(variables["params"], variables["batch_stats"], IMAGES, LABELS)
     program = lowered.compile({"xla_backend_optimization_level": 0}).as_text()
     assert our_calls(program) == 3 * layers - 1  # The images need no gradient.
-    assert not re.search(r" (convolution|dot|scatter|select-and-scatter)\(.*conv_general", program)
+    assert not re.search(r" (convolution|dot)\(", program)
     assert not re.search(r"stablehlo\.(convolution|dot|select_and_scatter)", lowered.as_text())
 
 
@@ -72,6 +72,4 @@ def test_an_equinox_resnet_transposes_only_its_images_and_weights(native):
         images, labels = jnp.zeros((5, 3, 64, 64)), jnp.zeros(5, int)
         return step(*eqx.combine(traced, static), images, labels)[-1]
 
-    moved = [shape for shape in results_of("transpose", run, traced) if shape[0] == 5]
-    # The gradient of the global mean is a broadcast, which costs nothing in any order.
-    assert set(moved) <= {(5, 64, 64, 3), (5, 2, 2, 512)}
+    assert {shape for shape in transposed_copies(run, traced) if shape[0] == 5} == {(5, 64, 64, 3)}

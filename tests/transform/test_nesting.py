@@ -1,6 +1,10 @@
 """`accelerate` reaches into control flow and derivative rules, and composes with JAX."""
 
 import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -180,3 +184,15 @@ def test_export_with_a_symbolic_batch():
     with xdnn.use_backend("auto"):
         exported = jax.export.export(jax.jit(ours))(images, W)
     assert_same(exported.call(X, W), jax.jit(ours.__wrapped__)(X, W))
+
+
+def test_data_parallelism_on_four_devices():
+    run = subprocess.run(
+        [sys.executable, "-m", "tests.transform.on_four_devices"],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"},
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stderr
+    assert run.stdout.split() == ["automatic", "explicit", "shard_map"]
