@@ -9,19 +9,32 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
 
 _MULTIPLIERS = (np.uint32(0xD2511F53), np.uint32(0xCD9E8D57))
 _KEY_STEPS = (np.uint32(0x9E3779B9), np.uint32(0xBB67AE85))
 _WORD = 2**32
 
 
+def _high_word(x: jax.Array, factor: jax.Array) -> jax.Array:
+    with jax.enable_x64(True):
+        return ((x.astype(jnp.uint64) * factor.astype(jnp.uint64)) >> 32).astype(jnp.uint32)
+
+
+# `lax.mulhi` fails in multi-device programs on jax 0.10. This primitive keeps the 64-bit product
+# away from transformations, which would narrow it.
+_MULTIPLY_HIGH = Primitive("multiply_high")
+_MULTIPLY_HIGH.def_impl(_high_word)
+_MULTIPLY_HIGH.def_abstract_eval(lambda x, factor: x)
+batching.primitive_batchers[_MULTIPLY_HIGH] = lambda args, axes: (_multiply_high(*args), axes[0])
+mlir.register_lowering(_MULTIPLY_HIGH, mlir.lower_fun(_high_word, multiple_results=False))
+
+
 def _multiply_high(x: jax.Array, factor: jax.typing.ArrayLike) -> jax.Array:
-    """The product's high word, from 16-bit halves: `lax.mulhi` fails in multi-device programs."""
-    factor = jnp.asarray(factor, jnp.uint32)
-    x_low, x_high, factor_low, factor_high = x & 0xFFFF, x >> 16, factor & 0xFFFF, factor >> 16
-    first = x_high * factor_low + ((x_low * factor_low) >> 16)
-    second = x_low * factor_high + (first & 0xFFFF)
-    return x_high * factor_high + (first >> 16) + (second >> 16)
+    """The high word of each product with a scalar that `vmap` does not map."""
+    result: jax.Array = _MULTIPLY_HIGH.bind(x, jnp.asarray(factor, jnp.uint32))
+    return result
 
 
 def philox(counter: Sequence[jax.Array], key: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
