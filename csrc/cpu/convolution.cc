@@ -315,7 +315,7 @@ class Worker {
         const Index slot = region.runs.first * row_run;
         const RowSet rows = {
             base_, std::span(regions_.starts).subspan(region.runs.first, region.runs.size()),
-            window_.step(2)};
+            window_.step(2), format_.in_place};
         const Destination destination = {
             regions_.result_rows.data() + slot, unit.group * plan_.columns + unit.column,
             bytes ? zeros_.data() + slot : nullptr,

@@ -18,7 +18,9 @@ struct Plan {
         blocking(Blocking::of(kernel, m.depth, m.columns)),
         chunks(larger(ceil_div(m.depth, blocking.depth), 1)) {
     const Matrix b = m.b(0, 0);
-    in_place = m.rows <= kMatvecRows && m.depth > 0 && kernel.sum_type != DType::kF64 &&
+    // Packing B costs about as much as a dozen rows, or half as many of a matrix unit.
+    const Index passes = smaller(m.depth, m.columns) < 64 ? 1 : kernel.row_run > 1 ? 2 : 4;
+    in_place = m.rows <= passes * kMatvecRows && m.depth > 0 && kernel.sum_type != DType::kF64 &&
                (b.row_stride == 1 || b.column_stride == 1);
   }
 
@@ -106,7 +108,7 @@ class Worker {
 
   RowSet rows_of(const Matrix& a, Index rows, Index depth) {
     const Index size = size_of(kernel_.a_type);
-    RowSet set = {a.data, {}, a.row_stride * size};
+    RowSet set = {a.data, {}, a.row_stride * size, true};
     if (a.type != kernel_.a_type || a.column_stride != 1 || depth < panels_.depth ||
         kernel_.row_run > 1) {
       set.run_stride = spread_stride(panels_.depth * size);
@@ -116,6 +118,7 @@ class Worker {
       for (Index i = 0; i < rows && depth < panels_.depth; ++i)
         std::memset(copy[i] + depth * size, 0, (panels_.depth - depth) * size);
       set.base = copy.data;
+      set.in_place = false;
     }
     starts_.clear();
     for (Index i = 0; i < rows; i += kernel_.row_run) starts_.push_back(i * set.run_stride);
@@ -137,6 +140,25 @@ class Worker {
   std::vector<std::int32_t> zeros_;
 };
 
+// For more rows than the kernel takes: they pass by one cached piece of B after the other.
+void add_products(const Routines& routines, const Matvec& all) {
+  const bool by_rows = all.w.column_stride == 1;
+  const Index depth = by_rows ? 32 : all.depth, width = by_rows ? all.columns : 16;
+  for (Index k = 0; k < all.depth; k += depth) {
+    for (Index n = 0; n < all.columns; n += width) {
+      for (Index m = 0; m < all.rows; m += kMatvecRows) {
+        routines.matvec({{all.x[m] + 4 * k, all.x.stride},
+                         {all.sums[m] + 4 * n, all.sums.stride},
+                         all.w.at(k, n),
+                         smaller(all.rows - m, kMatvecRows),
+                         smaller(all.depth - k, depth),
+                         smaller(all.columns - n, width),
+                         all.integers});
+      }
+    }
+  }
+}
+
 void multiply_in_place(const Plan& plan, const Output& output, const Threads& threads) {
   constexpr Index kChunk = 4096;
   const Matrices& m = plan.m;
@@ -145,8 +167,9 @@ void multiply_in_place(const Plan& plan, const Output& output, const Threads& th
   // Long pieces of B's rows matter more than an even load.
   const Index shares =
       ceil_div(m.b(0, 0).column_stride == 1 ? threads.count : threads.wanted_tasks(), m.batches);
-  const Index width =
-      even_piece(m.columns, smaller(round_up(ceil_div(m.columns, shares), 64), 4096 / m.rows), 64);
+  const Index width = even_piece(
+      m.columns,
+      smaller(round_up(ceil_div(m.columns, shares), 64), 4096 / smaller(m.rows, kMatvecRows)), 64);
   const Index blocks = ceil_div(m.columns, width);
   run_tasks(threads, m.batches * blocks, [&](TaskQueue& queue) {
     Packer packer(routines);
@@ -165,8 +188,8 @@ void multiply_in_place(const Plan& plan, const Output& output, const Threads& th
           for (Index i = 0; i < m.rows; ++i)
             std::memset(x[i] + 4 * depth, 0, round_up(4 * depth, kMaxVectorBytes) - 4 * depth);
           packer.gather(x, type, m.a(batch, term).at(0, k), m.rows, depth);
-          routines.matvec({x, sums, m.b(batch, term).at(k, column), m.rows, depth, columns,
-                           type == DType::kI32});
+          add_products(routines, {x, sums, m.b(batch, term).at(k, column), m.rows, depth, columns,
+                                  type == DType::kI32});
         }
       }
       const Index first = m.result_row(batch, 0);

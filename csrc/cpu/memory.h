@@ -36,6 +36,15 @@ class Scratch {
 // A row size of at least `bytes` whose multiples spread over the cache's sets.
 inline Index spread_stride(Index bytes) { return round_up(bytes, 64) | 64; }
 
+// Starts to load the head of a row. The processor's prefetchers follow long rows, but not the short
+// pieces of several rows that a tile takes.
+inline void prefetch(const Byte* row, Index bytes) {
+  for (Index i = 0; i < smaller(bytes, 1024); i += 64) {
+    __builtin_prefetch(row + i, 0, 2);
+    asm volatile("");  // GCC deletes a loop that only prefetches.
+  }
+}
+
 // Asks for huge pages under a large buffer that is about to be written. XLA maps those afresh for
 // each run, and small pages then take longer to fault in than to fill.
 void prefer_huge_pages(Byte* data, Index bytes);

@@ -12,9 +12,20 @@ Multiplier::~Multiplier() {
   if (kernel_.release) kernel_.release();
 }
 
-template <class SumsOf, class Finish>
+void Multiplier::prefetch_rows(const RowSet& a, Interval runs, std::span<const Block> blocks,
+                               Index columns) const {
+  // A depthwise tile has too little work to repay more than the tap that comes into reach last.
+  const bool depthwise = kernel_.form == Form::kDepthwise;
+  for (const Block& block : depthwise && !blocks.empty() ? blocks.last(1) : blocks) {
+    const Index bytes = (depthwise ? columns : block.depth) * size_of(kernel_.a_type);
+    for (Index run = runs.first; run < runs.end; ++run)
+      prefetch(a.base + a.starts[run] + block.a, bytes);
+  }
+}
+
+template <class SumsOf, class Prepare, class Finish>
 void Multiplier::for_tiles(const RowSet& a, const Panels& b, std::span<const Block> blocks,
-                           bool accumulate, Index c_run_stride, SumsOf sums_of,
+                           bool accumulate, Index c_run_stride, SumsOf sums_of, Prepare prepare,
                            Finish finish) const {
   const Byte* rows[kMaxTileRows];
   Byte* sums[kMaxTileRows];
@@ -30,6 +41,9 @@ void Multiplier::for_tiles(const RowSet& a, const Panels& b, std::span<const Blo
       rows[run] = a.base + a.starts[first + run];
       sums[run] = sums_of(first, run);
     }
+    const Interval next = {first + tile.runs, smaller(first + tile.runs + tallest, total)};
+    if (a.in_place) prefetch_rows(a, next, blocks, b.columns);
+    prepare(next);
     kernel_.run(tile);
     finish(first, tile);
   }
@@ -40,7 +54,7 @@ void Multiplier::multiply(const RowSet& a, const Panels& b, std::span<const Bloc
   for_tiles(
       a, b, blocks, accumulate, sums.stride,
       [&](Index first, Index run) { return sums[(first + run) * kernel_.row_run]; },
-      [](Index, const Tile&) {});
+      [](Interval) {}, [](Index, const Tile&) {});
 }
 
 void Multiplier::begin(Index slots, Index columns) {
@@ -50,6 +64,12 @@ void Multiplier::begin(Index slots, Index columns) {
 void Multiplier::multiply(const RowSet& a, const Panels& b, std::span<const Block> blocks,
                           Chunk chunk, const Output& output, const Destination& destination) {
   const Index row_run = kernel_.row_run;
+  const auto prefetch_output = [&](Interval runs) {
+    if (chunk.last)
+      output.prefetch(
+          {destination.rows + runs.first * row_run, destination.rows + runs.end * row_run},
+          destination.column, b.columns);
+  };
   if (output.takes_directly(kernel_.sum_type) && row_run == 1 &&
       b.columns % kernel_.column_step == 0 && !destination.zeros) {
     const Rows result = output.rows();
@@ -57,7 +77,7 @@ void Multiplier::multiply(const RowSet& a, const Panels& b, std::span<const Bloc
     for_tiles(
         a, b, blocks, !chunk.first, 0,
         [&](Index first, Index run) { return result[destination.rows[first + run]] + offset; },
-        [](Index, const Tile&) {});
+        prefetch_output, [](Index, const Tile&) {});
     return;
   }
 
@@ -84,7 +104,7 @@ void Multiplier::multiply(const RowSet& a, const Panels& b, std::span<const Bloc
     output.finish({pointers, rows, count, kernel_.sum_type, destination.column, b.columns, zeros,
                    destination.column_sums});
   };
-  for_tiles(a, b, blocks, !chunk.first, stride, sums_of, finish);
+  for_tiles(a, b, blocks, !chunk.first, stride, sums_of, prefetch_output, finish);
 }
 
 Index Multiplier::column_sum_bytes(Index columns) const {

@@ -13,6 +13,7 @@ struct RowSet {
   const Byte* base;
   std::span<const Index> starts;  // Of each run, from `base`.
   Index run_stride = 0;
+  bool in_place = false;  // Then the rows may not be in the cache.
 };
 
 // Where the slots' sums belong.
@@ -24,8 +25,6 @@ struct Destination {
   const std::int32_t* column_sums = nullptr;
   Index first_slot = 0;  // Among those of `Multiplier::begin`.
 };
-
-inline constexpr Index kNoRow = -1;
 
 // A piece of the depth, among those that add up to whole sums.
 struct Chunk {
@@ -60,9 +59,12 @@ class Multiplier {
   void sum_columns(const Panels& b, Chunk chunk, Byte* sums);
 
  private:
-  template <class SumsOf, class Finish>
+  template <class SumsOf, class Prepare, class Finish>
   void for_tiles(const RowSet& a, const Panels& b, std::span<const Block> blocks, bool accumulate,
-                 Index c_run_stride, SumsOf sums_of, Finish finish) const;
+                 Index c_run_stride, SumsOf sums_of, Prepare prepare, Finish finish) const;
+
+  void prefetch_rows(const RowSet& a, Interval runs, std::span<const Block> blocks,
+                     Index columns) const;
 
   Index sum_stride(Index columns) const {
     return spread_stride(columns * size_of(kernel_.sum_type));

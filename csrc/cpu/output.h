@@ -1,6 +1,7 @@
 // Where finished sums go: the result seen as a matrix, behind its epilogue.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "common/problem.h"
@@ -9,6 +10,8 @@
 #include "cpu/threads.h"
 
 namespace xdnn::cpu {
+
+inline constexpr Index kNoRow = -1;
 
 class Output {
  public:
@@ -28,6 +31,9 @@ class Output {
 
   Rows rows() const { return epilogue_.result; }
   void finish(const Sums& sums) const { routines_.finish(epilogue_, sums); }
+
+  // Starts to load what finishing these rows will touch. Some may be kNoRow.
+  void prefetch(std::span<const Index> rows, Index column, Index columns) const;
 
   // For sums at even strides, whose result rows are too.
   void finish(Rows sums, DType type, Index rows, Index columns, Index first_row, Index row_step,

@@ -51,8 +51,7 @@ void Packer::gather(Rows to, DType type, const Matrix& from, Index rows, Index c
 
 void Packer::gather_transposed(Rows to, DType type, const Matrix& from, Index rows, Index columns) {
   constexpr Index kRows = 256;
-  const Index size = size_of(type), word = larger(size, 4),
-              piece = even_piece(columns, 128 / size, 4);
+  const Index size = size_of(type), word = larger(size, 4), piece = 64 / size;
   for (Index row = 0; row < rows; row += kRows) {
     const Index height = smaller(rows - row, kRows);
     for (Index column = 0; column < columns; column += piece) {
@@ -87,6 +86,9 @@ void Packer::pack_rows(const Panels& panels, DType type, Index first, const Matr
   const Index size = size_of(type);
   for (Index k = 0; k < depth; k += kRows) {
     const Index rows = smaller(depth - k, kRows);
+    for (Index next = k + kRows; next < smaller(k + 2 * kRows, depth); ++next) {
+      prefetch(from.at(next, 0).data, panels.columns * size_of(from.type));
+    }
     const Rows lines =
         panels.depth_pack > 1 ? as_type(type, from.at(k, 0), rows, panels.columns) : Rows{};
     Rows panel = {panels.data + panels.offset(first + k), panels.row_stride};
