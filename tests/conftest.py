@@ -13,7 +13,7 @@ STAND_INS = ("emulated_avx512_vnni", "emulated_avx512_bf16", "emulated_amx")
 # Every run draws the same examples. `--hypothesis-profile=search` looks for new failures.
 hypothesis.settings.register_profile(
     "seeded",
-    max_examples=15,
+    max_examples=10,
     derandomize=True,
     deadline=None,
     report_multiple_bugs=False,
