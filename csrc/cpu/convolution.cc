@@ -194,7 +194,8 @@ class Worker {
   }
 
   // Calls `visit(z, y, x, k, channels)` for those of `taps` that have channels in the chunk; `k` is
-  // the place of the first such channel in it.
+  // the place of the first such channel in it. With `line_channels`, a line's first tap stands for
+  // the whole line.
   template <class Visit>
   void for_taps(const std::array<Interval, kSpatialAxes>& taps, Interval chunk, Index channels,
                 Index line_channels, Visit visit) const {
@@ -283,7 +284,11 @@ class Worker {
     const auto& axes = phase_.axes;
     const std::array all = {Interval{0, axes[0].taps}, Interval{0, axes[1].taps},
                             Interval{0, axes[2].taps}};
-    for_taps(all, chunk, plan_.fan_in, 0,
+    // A line of taps packs as one matrix where it is one in the weights, so that few channels fill
+    // words.
+    const bool lines =
+        plan_.problem.pass == Pass::kForward && plan_.tap_depth == plan_.fan_in && !plan_.depthwise;
+    for_taps(all, chunk, plan_.fan_in, lines ? plan_.line_values() : 0,
              [&](Index z, Index y, Index x, Index k, Interval channels) {
                const Index coordinates[] = {z, y, x};
                Index tap = 0;

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from jax_xpu_dnn import arguments
 from jax_xpu_dnn.backends import cpu
@@ -19,12 +20,13 @@ NOT_BUILT = ("sycl", "onednn")
 MAX_SPATIAL_AXES = 3
 
 # Below these counts of multiply-adds a custom call costs more than it saves, above all inside a
-# loop, which XLA can otherwise compile as a whole.
-_TINY_CONVOLUTION = 1 << 10
-_TINY_MATMUL = 1 << 15
+# loop, which XLA can otherwise compile as a whole. The first of each pair is for the forms that XLA
+# is good at: f32 without groups, and without a transposed right operand.
+_TINY_CONVOLUTION = (1 << 12, 1 << 8)
+_TINY_MATMUL = (1 << 18, 1 << 13)
 
 _DEFAULT = os.environ.get("JAX_XPU_DNN_BACKEND") or "auto"
-_requested = jax.make_user_context(default_value=None)  # type: ignore[no-untyped-call]
+_requested = jax.make_user_context(default_value=None)
 
 
 def use_backend(name: str) -> contextlib.AbstractContextManager[None]:
@@ -83,13 +85,19 @@ def _unavailable(platform: str) -> str | None:
 def _left_to_xla(call: Call, operands: Sequence[Any], target: Target) -> str | None:
     if target.exporting:
         return "an exported program must be portable"
-    is_matmul = isinstance(call.problem, Matmul)
-    if is_matmul and target.devices > 1:
-        return "XLA partitions a matmul over several devices better"
-    work = call.problem.multiply_adds(operands[0].shape, operands[1].shape)
-    if work < (_TINY_MATMUL if is_matmul else _TINY_CONVOLUTION):
-        return f"{work} multiply-adds are too few for a custom call"
-    return None
+    problem, (lhs, rhs) = call.problem, operands[:2]
+    plain = lhs.dtype == rhs.dtype == np.float32
+    if isinstance(problem, Matmul):
+        if target.devices > 1:
+            return "XLA partitions a matmul over several devices better"
+        if problem.result and all(problem.result[-1] in own for own in (problem.lhs, problem.rhs)):
+            return "the result's last axis is a batch axis, which our kernels do not vectorise"
+        plain &= all(label in problem.result for label in problem.rhs[-1:])
+        tiny = _TINY_MATMUL[not plain]
+    else:
+        tiny = _TINY_CONVOLUTION[not plain or problem.groups > 1]
+    work = problem.multiply_adds(lhs.shape, rhs.shape)
+    return f"{work} multiply-adds are too few for a custom call" if work < tiny else None
 
 
 def decide(call: Call, operands: Sequence[Any], target: Target) -> Decision:
@@ -102,4 +110,4 @@ def decide(call: Call, operands: Sequence[Any], target: Target) -> Decision:
             raise ValueError(f"backend={call.backend!r} cannot run {call.problem.name}: {obstacle}")
         return Decision(call.backend, "requested")
     reason = obstacle or _left_to_xla(call, operands, target)
-    return Decision("xla", reason) if reason else Decision("native", "faster than XLA")
+    return Decision("xla", reason) if reason else Decision("native", "our kernels suit its kind and size")
