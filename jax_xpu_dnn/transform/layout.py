@@ -27,10 +27,10 @@ Bind = Callable[[JaxprEqn, Sequence[Any]], Sequence[Any]]
 
 _ELEMENTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp
-    convert_element_type copy cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge gt
-    integer_pow is_finite le log log1p logistic lt max min mul name ne neg not one_minus_square or
-    pow pvary reduce_precision rem round rsqrt select_n sign sin sinh sqrt square stop_gradient sub
-    tan tanh xor""".split()  # noqa: SIM905
+    convert_element_type copy cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor fma fmuladd
+    ge gt integer_pow is_finite le log log1p log2 logistic lt max min mul name ne neg not
+    one_minus_square or pow pvary reduce_precision rem round rsqrt select_n sign sin sinh sqrt
+    square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
 )
 _REDUCTIONS = frozenset(f"reduce_{name}" for name in ("sum", "prod", "max", "min", "and", "or"))
 

@@ -11,6 +11,9 @@ import jax_xpu_dnn as xdnn
 
 CHANNELS_LAST = ("NHWC", "HWIO", "NHWC")
 
+# These programs run once, so optimizing their machine code would be most of a test's time.
+QUICKLY = {"xla_backend_optimization_level": 0}
+
 
 def random(*shapes, dtype=np.float32):
     generator = np.random.default_rng(0)
@@ -49,16 +52,23 @@ def with_gradients(function):
     return both
 
 
+def check_values(function, *args):
+    ours, stock = (
+        jax.jit(each, compiler_options=QUICKLY) for each in (xdnn.accelerate(function), function)
+    )
+    assert_same(ours(*args), stock(*args))
+
+
 def check(function, *args, tolerance=2e-5):
     """Values and gradients, with `accelerate` inside and outside. Returns the two programs."""
-    expected = jax.jit(with_gradients(function))(*args)
+    expected = jax.jit(with_gradients(function), compiler_options=QUICKLY)(*args)
     programs = []
     for ours in (
         with_gradients(xdnn.accelerate(function)),
         xdnn.accelerate(with_gradients(function)),
     ):
         lowered = jax.jit(ours).lower(*args)
-        assert_same(lowered.compile()(*args), expected, tolerance)
+        assert_same(lowered.compile(QUICKLY)(*args), expected, tolerance)
         programs.append(lowered.as_text())
     return programs
 

@@ -84,7 +84,7 @@ def test_a_named_backend_raises_where_auto_falls_back():
 
 class Stateful(nnx.Module):
     def __init__(self):
-        rngs = nnx.Rngs(0)
+        rngs = nnx.Rngs(jax.random.key(0, impl="unsafe_rbg"))  # It compiles fastest.
         self.conv = nnx.Conv(3, 3, (3, 3), use_bias=False, kernel_init=lambda *_: W, rngs=rngs)
         self.norm = nnx.BatchNorm(3, rngs=rngs)
         self.dropout = nnx.Dropout(0.5, rngs=rngs)
@@ -95,6 +95,9 @@ class Stateful(nnx.Module):
 
 def call(model, x):
     return model(x)
+
+
+stock_call = nnx.jit(call)
 
 
 def numbers(model):
@@ -109,18 +112,24 @@ def numbers(model):
         lambda model: xdnn.accelerate(functools.partial(call, model)),
         lambda model: functools.partial(xdnn.accelerate(call), model),
         lambda model: functools.partial(nnx.jit(xdnn.accelerate(call)), model),
-        lambda model: functools.partial(xdnn.accelerate(nnx.jit(call)), model),
+        lambda model: functools.partial(xdnn.accelerate(stock_call), model),
     ],
 )
 def test_nnx_statistics_and_random_streams_advance(wrap):
     model, stock = Stateful(), Stateful()
     ours = wrap(model)
     for _ in range(2):
-        assert_same(ours(X), nnx.jit(call)(stock, X))
+        assert_same(ours(X), stock_call(stock, X))
     assert_same(numbers(model), numbers(stock))
-    model.eval()
-    stock.eval()
-    assert_same(ours(X), nnx.jit(call)(stock, X))
+
+
+def test_nnx_modes_select_the_program():
+    model, stock = Stateful(), Stateful()
+    ours = xdnn.accelerate(model)
+    for switch in Stateful.train, Stateful.eval:
+        switch(model)
+        switch(stock)
+        assert_same(ours(X), stock_call(stock, X))
 
 
 def test_nnx_training_in_either_order():
@@ -157,7 +166,7 @@ def test_nnx_objects_keep_their_identity_and_new_attributes():
 def test_an_nnx_model_that_is_only_read_may_come_from_outside_a_jit():
     model = Stateful()
     model.eval()
-    assert_same(jax.jit(xdnn.accelerate(model))(X), nnx.jit(call)(model, X))
+    assert_same(jax.jit(xdnn.accelerate(model))(X), stock_call(model, X))
 
 
 def test_explain_changes_no_state():

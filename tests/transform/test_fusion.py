@@ -11,6 +11,7 @@ import pytest
 from jax import lax
 
 import jax_xpu_dnn as xdnn
+from tests.harness import custom_calls
 from tests.transform.checks import (
     assert_same,
     check,
@@ -153,8 +154,7 @@ def test_an_equinox_layer_fuses_under_vmap():
 
 def test_a_training_step_has_three_contractions():
     step = with_gradients(xdnn.accelerate(CHAINS["residual"][0]))
-    program = jax.jit(step).lower(X, W, BIAS).compile().as_text()
-    assert program.count('custom_call_target="jax_xpu_dnn_') == 3
+    assert len(custom_calls(jax.jit(step).lower(X, W, BIAS).compile())) == 3
 
 
 def test_weak_and_integer_types_stay():

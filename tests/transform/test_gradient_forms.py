@@ -9,7 +9,7 @@ from jax import lax
 import jax_xpu_dnn as xdnn
 from tests.transform.checks import (
     CHANNELS_LAST,
-    assert_same,
+    check_values,
     conv,
     random,
     results_of,
@@ -66,7 +66,7 @@ def test_a_layer_runs_each_pass_once(name):
     layer, *shapes = LAYERS[name]
     args, step = random(*shapes), with_gradients(layer)
     assert sorted(record.op for record in xdnn.explain(step)(*args)) == PASSES
-    assert_same(xdnn.accelerate(step)(*args), jax.jit(step)(*args))
+    check_values(step, *args)
     if "transposed" not in name and "stride 1" not in name:
         assert not results_of("rev", xdnn.accelerate(step), *args)
 
@@ -83,7 +83,7 @@ def test_a_layer_runs_each_pass_once(name):
 )
 def test_forms_that_only_resemble_gradients(layer, kernel):
     args, step = random(IMAGE, kernel), with_gradients(layer)
-    assert_same(xdnn.accelerate(step)(*args), jax.jit(step)(*args))
+    check_values(step, *args)
 
 
 @pytest.mark.parametrize("name", ["plain", "grouped", "transposed"])
@@ -91,7 +91,7 @@ def test_gradients_per_example(name):
     layer, image, kernel = LAYERS[name]
     args, step = random((3, *image), kernel), jax.vmap(with_gradients(layer), (0, None))
     assert sorted(record.op for record in xdnn.explain(step)(*args)) == PASSES
-    assert_same(xdnn.accelerate(step)(*args), jax.jit(step)(*args))
+    check_values(step, *args)
 
 
 def test_second_derivatives():
@@ -99,4 +99,4 @@ def test_second_derivatives():
         return (jax.grad(lambda x: (conv(x, w, 2) ** 3).sum())(x) ** 2).sum()
 
     args, step = random(IMAGE, (3, 3, 4, 6)), jax.grad(penalty, (0, 1))
-    assert_same(xdnn.accelerate(step)(*args), jax.jit(step)(*args))
+    check_values(step, *args)

@@ -8,8 +8,8 @@ from jax import lax
 
 import jax_xpu_dnn as xdnn
 from tests.transform.checks import (
-    assert_same,
     check,
+    check_values,
     conv_first,
     random,
     results_of,
@@ -32,7 +32,7 @@ def pool(y, initial, operation):
 
 CARRIED = {
     "batch norm and residual": lambda y: jax.nn.relu(normalize(y, (0, 2, 3))) + y,
-    "layer norm": lambda y: jax.nn.softplus(normalize(y, 1)) * jax.nn.softmax(y, 1),
+    "layer norm": lambda y: jax.nn.softplus(normalize(y, 1)) * jnp.exp(y - y.max(1, keepdims=True)),
     "pools": lambda y: pool(y, -np.inf, lax.max) + pool(y, 0.0, lax.add),
     "pad and slice": lambda y: jnp.pad(y, ((0, 0), (1, 0), (2, 1), (0, 0)))[:, :4, 1:, :5],
     "concatenate": lambda y: jnp.concatenate([y, jnp.where(y > 0, y, 0.1)], 2),
@@ -85,4 +85,4 @@ def test_transposes_fold_into_matmuls():
 
     args, step = random(*[(2, 5, 3, 4)] * 3), with_gradients(attention)
     assert not results_of("transpose", xdnn.accelerate(step), *args)
-    assert_same(xdnn.accelerate(step)(*args), jax.jit(step)(*args))
+    check_values(step, *args)

@@ -12,14 +12,11 @@ import pytest
 import jax_xpu_dnn as xdnn
 from benchmarks import equinox_resnet
 from examples import models
-from tests.transform.checks import assert_same, transposed_copies
+from tests.harness import custom_calls
+from tests.transform.checks import QUICKLY, assert_same, transposed_copies
 
 IMAGES = jax.ShapeDtypeStruct((8, 224, 224, 3), np.float32)
 LABELS = jax.ShapeDtypeStruct((8,), np.int32)
-
-
-def our_calls(compiled_text):
-    return len(re.findall(r'custom_call_target="jax_xpu_dnn_', compiled_text))
 
 
 @pytest.mark.parametrize(
@@ -40,9 +37,9 @@ def test_a_compiled_training_step_has_no_stock_convolution(model, layers, outsid
         step = jax.grad(xdnn.accelerate(loss), has_aux=True)
     with xdnn.use_backend("auto"):
         lowered = jax.jit(step).lower(variables["params"], variables["batch_stats"], IMAGES, LABELS)
-    program = lowered.compile({"xla_backend_optimization_level": 0}).as_text()
-    assert our_calls(program) == 3 * layers - 1  # The images need no gradient.
-    assert not re.search(r" (convolution|dot)\(", program)
+    program = lowered.compile(QUICKLY)
+    assert len(custom_calls(program)) == 3 * layers - 1  # The images need no gradient.
+    assert not re.search(r" (convolution|dot)\(", program.as_text())
     assert not re.search(r"stablehlo\.(convolution|dot|select_and_scatter)", lowered.as_text())
 
 

@@ -168,7 +168,7 @@ def test_effects_stay_in_order():
 
 
 def test_a_jit_keeps_its_shardings():
-    sharding = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    sharding = X.sharding
     ours = xdnn.accelerate(jax.jit(layer, out_shardings=sharding))
     assert [sharding] in [list(e.params.get("out_shardings", ())) for e in equations(ours, X, W)]
     assert not has_stock_contraction(jax.jit(ours).lower(X, W).as_text())

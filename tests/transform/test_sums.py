@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import jax_xpu_dnn as xdnn
-from tests.transform.checks import assert_same, random, results_of, with_gradients
+from tests.transform.checks import assert_same, check_values, random, results_of, with_gradients
 
 SHAPE = (2, 3, 4, 5)
 
@@ -19,7 +19,7 @@ def normalize(x, mean, scale):
 )
 def test_gradients_are_unchanged(shapes):
     step, args = with_gradients(normalize), random(SHAPE, *shapes)
-    assert_same(xdnn.accelerate(step)(*args), jax.jit(step)(*args))
+    check_values(step, *args)
 
 
 def test_a_gradient_writes_no_scaled_copy():
