@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from benchmarks import common, fused, int8, layers, matmul, memory
+from benchmarks import bf16, common, fused, int8, layers, matmul, memory
 
 
 def main() -> None:
@@ -14,6 +14,7 @@ def main() -> None:
     tables = [
         (layers.main, peers),
         (layers.main, [*peers, "--dtype", "bf16"]),
+        (bf16.main, []),
         (int8.main, []),
         (fused.main, []),
         (matmul.main, peers),

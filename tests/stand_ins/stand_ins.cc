@@ -8,7 +8,8 @@ namespace {
 using ByteTypes = IntegerTypes<DType::kU8, DType::kI8>;
 
 std::uint32_t add_words(std::uint32_t sum, std::uint32_t a, std::uint32_t b) {
-  for (int shift = 0; shift < 32; shift += 8) sum += std::uint8_t(a >> shift) * std::int8_t(b >> shift);
+  for (int shift = 0; shift < 32; shift += 8)
+    sum += std::uint8_t(a >> shift) * std::int8_t(b >> shift);
   return sum;
 }
 
@@ -21,7 +22,8 @@ template <class Types>
 struct ByLane : Types {
   using Sums = Vector<typename Types::Sum>;
   static Sums add_product(Sums sums, Words a, Words b) {
-    for (int lane = 0; lane < kLanes<float>; ++lane) sums[lane] = add_words(sums[lane], a[lane], b[lane]);
+    for (int lane = 0; lane < kLanes<float>; ++lane)
+      sums[lane] = add_words(sums[lane], a[lane], b[lane]);
     return sums;
   }
 };
@@ -40,7 +42,8 @@ struct ScalarUnit {
 
   template <int Register>
   static void load(const Byte* from, Index stride) {
-    for (auto& row : tiles[Register]) std::memcpy(row, std::exchange(from, from + stride), kTileBytes);
+    for (auto& row : tiles[Register])
+      std::memcpy(row, std::exchange(from, from + stride), kTileBytes);
   }
 
   template <int Register>
@@ -76,6 +79,7 @@ constexpr Microkernel kAmx[] = {matrix_kernel<ScalarUnit, Bf16Types>("bf16 AMX s
 
 }  // namespace
 
-const KernelSet kEmulatedVnniKernels = {kVnni, 1}, kEmulatedBf16Kernels = {kBf16, 1}, kEmulatedAmxKernels = {kAmx, 2};
+const KernelSet kEmulatedVnniKernels = {kVnni, 1}, kEmulatedBf16Kernels = {kBf16, 1},
+                kEmulatedAmxKernels = {kAmx, 2};
 
 }  // namespace xdnn::cpu
