@@ -88,10 +88,11 @@ struct Plan {
       const Index pixel_bytes = (fan_in + fan_out) * problem.groups * size_of(problem.lhs.type);
       pixels = smaller(pixels, larger(cache_bytes() / 2 / pixel_bytes, 32 * kernel.rows));
     }
+    // Weights in chunks are packed again for each box, which costs more than a window that spills.
+    const Index window_bytes = chunked() ? 2 << 20 : cache_bytes() / 2;
     while (true) {
-      const BoxGrid grid =
-          fitting_boxes(images, largest, format(largest, smaller(block_columns, columns)), pixels,
-                        cache_bytes() / 2);
+      const BoxGrid grid = fitting_boxes(
+          images, largest, format(largest, smaller(block_columns, columns)), pixels, window_bytes);
       if (weight_sets * ceil_div(units(), bundle) * grid.count() >= threads.wanted_tasks())
         return grid;
       // Threads that share pixels repeat no packing, so with few pixels the columns are cut first.
@@ -166,7 +167,14 @@ class Worker {
  private:
   void prepare_rows(const Unit& unit, const Unit& previous, const Box& whole_box) {
     const bool moved = unit.phase != previous.phase || plan_.depthwise;
-    if (unit.phase != previous.phase) phase_ = make_phase(plan_.problem, unit.phase);
+    // Where the kernel equals the stride, all phases read the same window.
+    bool filled = previous.phase >= 0 && unit.group == previous.group && !plan_.depthwise;
+    if (unit.phase != previous.phase) {
+      const Phase next = make_phase(plan_.problem, unit.phase);
+      for (int i = 0; filled && i < kSpatialAxes; ++i)
+        filled = next.axes[i].reads_like(phase_.axes[i]);
+      phase_ = next;
+    }
     const Box box = whole_box.clipped_to(phase_);
     if (box.pixels() == 0) return regions_.clear();
     if (moved) {
@@ -174,7 +182,7 @@ class Worker {
       window_.lay_out(phase_, box, format_, kernel_.row_run);
       regions_.arrange(phase_, box, window_, kernel_.row_run, plan_.trim);
     }
-    if (!moved && unit.group == previous.group) return;
+    if (filled) return;
     const Index channel =
         (plan_.depthwise ? unit.column / plan_.fan_out : unit.group) * plan_.fan_in;
     base_ = window_.fill(channel);

@@ -18,8 +18,9 @@ struct Plan {
         blocking(Blocking::of(kernel, m.depth, m.columns)),
         chunks(larger(ceil_div(m.depth, blocking.depth), 1)) {
     const Matrix b = m.b(0, 0);
-    // Packing B costs about as much as a dozen rows, or half as many of a matrix unit.
-    const Index passes = smaller(m.depth, m.columns) < 64 ? 1 : kernel.row_run > 1 ? 2 : 4;
+    // Packing B costs about as much as a dozen rows, unless that opens the way to AMX or VNNI.
+    const bool packing_pays = kernel.row_run > 1 || kernel.a_type == DType::kU8;
+    const Index passes = packing_pays || smaller(m.depth, m.columns) < 64 ? 1 : 4;
     in_place = m.rows <= passes * kMatvecRows && m.depth > 0 && kernel.sum_type != DType::kF64 &&
                (b.row_stride == 1 || b.column_stride == 1);
   }

@@ -32,6 +32,9 @@ struct PhaseAxis {
   Interval real_taps(Index output) const {
     return inside(position(output), tap_step, taps, source_size);
   }
+  bool reads_like(const PhaseAxis& other) const {
+    return outputs == other.outputs && taps == other.taps && start == other.start;
+  }
   bool has_padding() const { return start < 0 || position(outputs - 1, taps - 1) >= source_size; }
 };
 

@@ -182,7 +182,7 @@ BoxGrid fitting_boxes(Index images, const Phase& phase, const PixelFormat& forma
     return Window::staged_bytes(phase, grid.box(0), format);
   };
   // A window much smaller than a few kernels would be mostly halo.
-  bytes = larger(bytes, smaller(4 * staged(BoxGrid(images, phase, 1)), 8 * bytes));
+  bytes = larger(bytes, smaller(4 * staged(BoxGrid(images, phase, 1)), 4 << 20));
   for (;; pixels = pixels * 3 / 4) {
     const BoxGrid grid(images, phase, pixels);
     if (format.in_place || pixels <= 1 || staged(grid) <= bytes) return grid;

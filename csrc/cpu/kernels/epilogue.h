@@ -62,10 +62,11 @@ void apply_steps(const StepView* first, const StepView* end, const Patch<Real>& 
 }
 
 // The commonest steps at the two ends of a chain, which ride along with reading and writing the
-// patch. Their operands are the same in all rows.
+// patch. But for the residual, their operands are the same in all rows.
 struct EndSteps {
   const Sums* integers = nullptr;  // If the patch still holds these.
   const StepOperand *scale = nullptr, *second_scale = nullptr, *bias = nullptr;
+  const StepOperand *residual = nullptr, *residual_scale = nullptr;
   bool relu = false;
   const StepOperand* quantize = nullptr;
 };
@@ -74,6 +75,15 @@ inline bool rides_along(const StepView& step, Op op, int operands) {
   bool fits = step.op == op && !step.quantized;
   for (int i = 0; fits && i < operands; ++i) fits = step.operands[i].axis_count == 0;
   return fits;
+}
+
+// A residual rides along if it has the result's type, and so can be read like the result is
+// written.
+inline bool is_residual(const StepView& step, DType result_type) {
+  const bool adds =
+      step.op == Op::kAdd || (step.op == Op::kSum && step.operands[1].axis_count == 0);
+  return adds && !step.quantized && step.operands[0].type == result_type &&
+         step.operands[0].column_stride == 1;
 }
 
 template <class Real>
@@ -99,10 +109,21 @@ template <class Real, DType Type>
   const bool integers = ends.integers, relu = ends.relu, quantize = ends.quantize;
   const std::int32_t* column_sums = integers ? ends.integers->column_sums : nullptr;
   const std::int32_t* zeros = column_sums ? ends.integers->row_zeros + patch.first_row : nullptr;
+  const Byte* residuals[kPatchRows];
+  const bool residual = ends.residual;
+  for (Index m = 0; residual && m < rows; ++m) {
+    const Index offset = ends.residual->row_offset(patch.result_rows[m]) + patch.column;
+    residuals[m] = ends.residual->data + offset * size_of(Type);
+  }
   for_vectors<kLanes<Real>>(patch.columns, [&](Index n, auto count) {
     const auto values = [&](const StepOperand* operand, Real neutral) {
-      return operand ? column_values<Real>(*operand, patch.column + n, count) : splat(neutral);
+      if (!operand) return splat(neutral);
+      if (operand->type != patch.kType || count < kLanes<Real>)
+        return column_values<Real>(*operand, patch.column + n, count);
+      const auto* own = reinterpret_cast<const Real*>(operand->data);
+      return operand->column_stride ? load<V>(own + patch.column + n) : splat(*own);
     };
+    const V residual_scale = values(ends.residual_scale, 1);
     const V scale = values(ends.scale, 1), second_scale = values(ends.second_scale, 1);
     const V bias = values(ends.bias, -0.0), out_scale = values(ends.quantize, 1);
     const V out_zero = values(quantize ? ends.quantize + 1 : nullptr, 0);
@@ -114,6 +135,9 @@ template <class Real, DType Type>
         if (integers) v = __builtin_convertvector(Ints(v), V);
       }
       v = step(Op::kAdd, step(Op::kMul, step(Op::kMul, v, scale), second_scale), bias);
+      if (residual)
+        v = step(Op::kSum, v, load_as<Real, Type>(residuals[m] + n * size_of(Type), count),
+                 residual_scale);
       if (relu) v = step(Op::kRelu, v);
       if (quantize) v = step(Op::kQuantize, v, out_scale, out_zero);
       store_as<Real, Type>(targets[m] + n * size_of(Type), v, count);
@@ -144,7 +168,11 @@ void finish_patches(const Epilogue& epilogue, const Sums& sums) {
   const bool has_head = head.integers || first != epilogue.steps;
   const StepView* quantize = take_last(Op::kQuantize, 2);
   const bool relu = take_last(Op::kRelu, 0);
+  const StepView* sum =
+      first != end && is_residual(end[-1], epilogue.result_type) ? --end : nullptr;
   EndSteps tail = first == end ? head : EndSteps{};
+  tail.residual = sum ? sum->operands : nullptr;
+  tail.residual_scale = sum && sum->op == Op::kSum ? sum->operands + 1 : nullptr;
   tail.relu = relu;
   tail.quantize = quantize ? quantize->operands : nullptr;
 
