@@ -59,7 +59,9 @@ def kernel_name(call: Call, operands: Sequence[Any]) -> str:
     else:
         geometry = problem.stride, problem.dilation, problem.padding, problem.groups
         highest = call.precision == jax.lax.Precision.HIGHEST
-        name = extension().convolution_kernel([*Pass].index(problem.kind), types, *geometry, highest)
+        name = extension().convolution_kernel(
+            [*Pass].index(problem.kind), types, *geometry, highest
+        )
     return f"{name} ({extension().current_isa()})"
 
 

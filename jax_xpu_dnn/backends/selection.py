@@ -110,4 +110,4 @@ def decide(call: Call, operands: Sequence[Any], target: Target) -> Decision:
             raise ValueError(f"backend={call.backend!r} cannot run {call.problem.name}: {obstacle}")
         return Decision(call.backend, "requested")
     reason = obstacle or _left_to_xla(call, operands, target)
-    return Decision("xla", reason) if reason else Decision("native", "our kernels suit its kind and size")
+    return Decision("xla", reason) if reason else Decision("native", "our kernels suit it")
