@@ -64,8 +64,8 @@ XDNN_INLINE V apply_op(Op op, V v, V a, V b) {
   using Real = typename Math::Real;
   const V zero = V{}, one = zero + 1, six = zero + 6;
   const auto sigmoid = [](V x) { return 1 / (1 + Math::exp(-x)); };
-  const auto at_least = [](V x, V low) { return (x < low) | (low != low) ? low : x; };
-  const auto at_most = [](V x, V high) { return (x > high) | (high != high) ? high : x; };
+  const auto at_least = [](V x, V low) { return ((x < low) | (low != low)) ? low : x; };
+  const auto at_most = [](V x, V high) { return ((x > high) | (high != high)) ? high : x; };
   const auto relu6 = [&](V x) { return x < zero ? zero : x > six ? six : x; };
   const auto softplus = [&](V x) {
     return (x < zero ? zero : x) + Math::log1p(Math::exp(-Math::abs(x)));

@@ -6,7 +6,11 @@
 
 // Shared code is always inlined: a copy compiled for one instruction set must never be the one that
 // the linker keeps for all.
+#ifdef __CUDACC__
+#define XDNN_INLINE __host__ __device__ __forceinline__
+#else
 #define XDNN_INLINE __attribute__((always_inline)) inline
+#endif
 
 namespace xdnn {
 

@@ -1,14 +1,10 @@
 // The XLA FFI handlers of the CPU backend.
 #pragma once
 
-#include <map>
-#include <string>
-
-#include "xla/ffi/api/c_api.h"
+#include "ffi/call.h"
 
 namespace xdnn {
 
-// By target name.
-std::map<std::string, XLA_FFI_Handler*> cpu_handlers();
+Handlers cpu_handlers();
 
 }  // namespace xdnn

@@ -1,0 +1,59 @@
+// What the Python modules of every platform share.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "ffi/call.h"
+#include "ffi/decode.h"
+
+namespace xdnn {
+
+namespace nb = nanobind;
+
+using List = std::vector<std::int64_t>;
+// The NumPy type name and the shape of lhs, rhs and the result.
+using Types = std::vector<std::pair<std::string, List>>;
+
+// In the order of DType.
+inline constexpr std::string_view kTypeNames[] = {
+    "float32", "float64", "bfloat16", "float16", "int8", "uint8", "int16", "int32", "uint32"};
+
+inline Call call_without_data(const Types& types) {
+  const auto array = [&](int i) {
+    const auto* name = std::find(std::begin(kTypeNames), std::end(kTypeNames), types.at(i).first);
+    return Array{nullptr, DType(name - kTypeNames), types[i].second};
+  };
+  return {{array(0), array(1)}, {array(2)}, "", {}, false, false};
+}
+
+// Defines convolution_kernel and matmul_kernel, which say what would run a problem of given types
+// and shapes. `name` takes a Convolution and a Matmul, both without data or steps.
+template <class Name>
+void define_kernel_names(nb::module_& module, Name name) {
+  module.def("convolution_kernel", [name](int pass, const Types& types, const List& stride,
+                                          const List& dilation, const List& padding, Index groups,
+                                          bool highest_precision) {
+    Convolution problem =
+        decode_convolution(Pass(pass), call_without_data(types), stride, dilation, padding, groups);
+    problem.highest_precision = highest_precision;
+    return name(problem);
+  });
+  module.def("matmul_kernel",
+             [name](const Types& types, const List& lhs, const List& rhs, const List& result) {
+               return name(decode_matmul(call_without_data(types), lhs, rhs, result));
+             });
+}
+
+inline nb::dict capsules(const Handlers& handlers) {
+  nb::dict named;
+  for (const auto& [name, handler] : handlers)
+    named[name.c_str()] = nb::capsule(reinterpret_cast<void*>(handler));
+  return named;
+}
+
+}  // namespace xdnn
