@@ -1,0 +1,157 @@
+// All that the shared kernels know of SYCL and CUDA: work-items, local memory, barriers, launches.
+#pragma once
+
+#include <functional>
+#include <stdexcept>
+#include <string>
+
+#include "common/types.h"
+
+#ifdef __CUDACC__
+#include <cuda_runtime.h>
+#define XDNN_DEVICE __device__ __forceinline__
+#define XDNN_DEVICE_CALL __device__ __noinline__ inline
+#else
+#include <sycl/sycl.hpp>
+#define XDNN_DEVICE __attribute__((always_inline)) inline
+#define XDNN_DEVICE_CALL __attribute__((noinline)) inline
+#endif
+
+namespace xdnn::gpu {
+
+// A kernel is a trivially copyable functor, of less than 2 KB, with
+//   static constexpr int kThreads:       the work-items of a group;
+//   static constexpr int kSubGroup:      optional, for SYCL: the sub-group width that it needs;
+//   static constexpr int kResident:      optional, for CUDA: groups that share a multiprocessor;
+//   XDNN_DEVICE void operator()(Item) const.
+
+#ifdef __CUDACC__
+
+using NativeStream = cudaStream_t;
+
+class Item {
+ public:
+  XDNN_DEVICE int thread() const { return threadIdx.x; }
+  XDNN_DEVICE Index group() const { return blockIdx.x; }
+  XDNN_DEVICE void barrier() const { __syncthreads(); }
+
+  // The group's local memory, aligned to 16 bytes.
+  template <class T>
+  XDNN_DEVICE T* local() const {
+    extern __shared__ __align__(128) Byte memory[];
+    return reinterpret_cast<T*>(memory);
+  }
+};
+
+inline void check(cudaError_t status) {
+  if (status != cudaSuccess)
+    throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
+}
+
+template <class Kernel>
+constexpr int resident_groups() {
+  if constexpr (requires { Kernel::kResident; }) return Kernel::kResident;
+  return 1;
+}
+
+template <class Kernel>
+__global__ void __launch_bounds__(Kernel::kThreads, resident_groups<Kernel>())
+    entry(const __grid_constant__ Kernel kernel) {
+  kernel(Item{});
+}
+
+// The most that a group may ask for: every GPU since compute capability 8.0 has this much.
+inline constexpr Index kMaxLocalBytes = 99 << 10;
+
+template <class Kernel>
+void enqueue(NativeStream stream, const Kernel& kernel, Index groups, Index local_bytes) {
+  // Always the same limit, so that concurrent launches cannot lower it for each other.
+  if (local_bytes > 48 << 10)
+    check(cudaFuncSetAttribute(entry<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               kMaxLocalBytes));
+  entry<<<unsigned(groups), Kernel::kThreads, local_bytes, stream>>>(kernel);
+  check(cudaGetLastError());
+}
+
+#else
+
+using NativeStream = sycl::queue*;  // In order.
+
+class Item {
+ public:
+  Item(sycl::nd_item<1> item, void* local) : item_(item), local_(local) {}
+
+  XDNN_DEVICE int thread() const { return int(item_.get_local_id(0)); }
+  XDNN_DEVICE Index group() const { return Index(item_.get_group(0)); }
+  XDNN_DEVICE void barrier() const { sycl::group_barrier(item_.get_group()); }
+  XDNN_DEVICE sycl::sub_group sub_group() const { return item_.get_sub_group(); }
+
+  // The group's local memory, aligned to 16 bytes.
+  template <class T>
+  XDNN_DEVICE T* local() const {
+    return static_cast<T*>(local_);
+  }
+
+ private:
+  sycl::nd_item<1> item_;
+  void* local_;
+};
+
+template <class Kernel>
+void enqueue(NativeStream queue, const Kernel& kernel, Index groups, Index local_bytes) {
+  queue->submit([&](sycl::handler& handler) {
+    const sycl::local_accessor<sycl::uint4> memory(larger(ceil_div(local_bytes, 16), 1), handler);
+    const sycl::nd_range<1> range(groups * Kernel::kThreads, Kernel::kThreads);
+    if constexpr (requires { Kernel::kSubGroup; }) {
+      handler.parallel_for(
+          range, [=](sycl::nd_item<1> item) [[sycl::reqd_work_group_size(Kernel::kThreads),
+                                              sycl::reqd_sub_group_size(Kernel::kSubGroup)]] {
+            kernel(Item(item, &memory[0]));
+          });
+    } else {
+      handler.parallel_for(
+          range, [=](sycl::nd_item<1> item) [[sycl::reqd_work_group_size(Kernel::kThreads)]] {
+            kernel(Item(item, &memory[0]));
+          });
+    }
+  });
+}
+
+#endif
+
+// Where a call's kernels run, in order. Nothing here waits for the device.
+class Stream {
+ public:
+  // Gives device memory, aligned to 16 bytes, that stays valid until the call's kernels are done.
+  using Allocate = std::function<Byte*(Index bytes)>;
+
+  Stream(NativeStream native, Allocate allocate)
+      : native_(native), allocate_(std::move(allocate)) {}
+
+  // Launches nothing, so that a call only shows how much scratch memory it asks for.
+  static Stream dry(Allocate allocate) {
+    Stream stream(nullptr, std::move(allocate));
+    stream.dry_ = true;
+    return stream;
+  }
+
+  NativeStream native() const { return native_; }
+
+  template <class T>
+  T* scratch(Index count) {
+    return reinterpret_cast<T*>(allocate_(larger(count * Index(sizeof(T)), 1)));
+  }
+
+  template <class Kernel>
+  void launch(const Kernel& kernel, Index groups, Index local_bytes = 0) {
+    if (groups > INT32_MAX) throw std::invalid_argument("a kernel needs over 2^31 work-groups");
+    if (groups > 0 && !dry_) enqueue(native_, kernel, groups, local_bytes);
+  }
+
+ private:
+  NativeStream native_;
+  Allocate allocate_;
+  bool dry_ = false;
+};
+
+}  // namespace xdnn::gpu
