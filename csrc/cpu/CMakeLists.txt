@@ -1,5 +1,6 @@
 add_library(cpu_backend STATIC
   convolution.cc
+  filters.cc
   isa.cc
   matmul.cc
   matrices.cc

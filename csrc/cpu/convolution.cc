@@ -2,130 +2,12 @@
 // channels, and B is the weights, which each thread packs for itself and keeps while it can.
 #include <cstring>
 
-#include "cpu/isa.h"
+#include "cpu/convolution_plan.h"
 #include "cpu/operations.h"
 #include "cpu/regions.h"
 
 namespace xdnn::cpu {
 namespace {
-
-// A unit is a block of columns of one group in one phase. A task takes a box of pixels through a
-// bundle of consecutive units, whose packed weights fit the cache together.
-struct Plan {
-  explicit Plan(const Convolution& problem)
-      : problem(problem),
-        isa(current_isa()),
-        largest(largest_phase(problem)),
-        phases(phase_count(problem)),
-        fan_in(problem.pass == Pass::kData ? problem.features : problem.channels),
-        fan_out(problem.pass == Pass::kData ? problem.channels : problem.features),
-        depthwise(fan_in > 0 && runs_depthwise(*isa.routines, problem.groups, fan_in, fan_out)),
-        groups(depthwise ? 1 : problem.groups),
-        columns(depthwise ? problem.groups * fan_out : fan_out),
-        kernel(choose_microkernel(isa, problem,
-                                  {largest.taps() * fan_in, columns, line_values(), depthwise})),
-        // Zero points are taken out with the sum of all taps, and runs of rows cannot skip any.
-        trim(kernel.a_type != DType::kU8 && kernel.row_run == 1) {
-    const Index step = kernel.depth_step;
-    unrolled =
-        4 * round_up(line_values(), step) < 3 * largest.axes[2].taps * round_up(fan_in, step);
-    tap_depth = unrolled ? fan_in : round_up(fan_in, step);
-    const Blocking blocking = Blocking::of(kernel, depth(largest), columns);
-    chunk_depth = blocking.depth;
-    column_step = depthwise ? kMaxVectorBytes / 4 * fan_out : kernel.columns;
-    block_columns = even_piece(columns, blocking.columns, column_step);
-
-    images = problem.batch;
-    int axis = problem.outer_rank;
-    for (; axis > 0 && problem.rhs.shape[axis - 1] == 1; --axis)
-      images *= problem.result.shape[axis - 1];
-    weight_sets = problem.result.elements() / problem.result.elements(axis);
-    weight_offsets = IndexMap(problem.result.shape, axis, problem.rhs);
-    weight_zero_offsets = IndexMap(problem.result.shape, axis, problem.rhs_zero);
-  }
-
-  Index line_values() const { return largest.axes[2].taps * fan_in; }
-  Index line_depth(const Phase& phase) const {
-    return round_up(phase.axes[2].taps * tap_depth, kernel.depth_step);
-  }
-  Index depth(const Phase& phase) const {
-    return phase.axes[0].taps * phase.axes[1].taps * line_depth(phase);
-  }
-  Index column_blocks() const { return ceil_div(columns, block_columns); }
-  Index units() const { return phases * groups * column_blocks(); }
-  Index unit_bytes() const {
-    return Panels(kernel, chunk_depth, smaller(block_columns, columns)).bytes();
-  }
-  bool chunked() const { return depth(largest) > chunk_depth; }
-
-  PixelFormat format(const Phase& phase, Index block) const {
-    const bool readable =
-        problem.lhs.type == kernel.a_type && kernel.row_run == 1 && (trim || !phase.has_padding());
-    if (depthwise) {
-      PixelFormat format = depthwise_format(kernel, block, fan_in, fan_out);
-      format.in_place = readable && fan_in * fan_out == 1 && columns % kernel.column_step == 0;
-      return format;
-    }
-    // A narrow group is better read from a compact copy.
-    const bool wide = groups == 1 || fan_in * size_of(kernel.a_type) >= 128;
-    return {.type = kernel.a_type,
-            .channels = fan_in,
-            .pitch = tap_depth,
-            .in_place = readable && wide && fan_in % kernel.depth_step == 0,
-            .line_pitch = unrolled ? line_depth(phase) : 0};
-  }
-
-  // Chooses the boxes and bundles. Neither changes the order of any sum.
-  BoxGrid divide(const Threads& threads) {
-    const Index all_pixels = BoxGrid(images, largest, INT32_MAX).box(0).pixels();
-    const auto fit_bundle = [&] {
-      return chunked() ? 1 : even_piece(units(), cache_bytes() / 2 / unit_bytes());
-    };
-    bundle = fit_bundle();
-    Index pixels = smaller(all_pixels, 1024);
-    if (bundle > 1 || depthwise) {
-      // The box is read more than once, so it should stay in the cache.
-      const Index pixel_bytes = (fan_in + fan_out) * problem.groups * size_of(problem.lhs.type);
-      pixels = smaller(pixels, larger(cache_bytes() / 2 / pixel_bytes, 32 * kernel.rows));
-    }
-    // Weights in chunks are packed again for each box, which costs more than a window that spills.
-    const Index window_bytes = chunked() ? 2 << 20 : cache_bytes() / 2;
-    while (true) {
-      const BoxGrid grid = fitting_boxes(
-          images, largest, format(largest, smaller(block_columns, columns)), pixels, window_bytes);
-      if (weight_sets * ceil_div(units(), bundle) * grid.count() >= threads.wanted_tasks())
-        return grid;
-      // Threads that share pixels repeat no packing, so with few pixels the columns are cut first.
-      const Index share = all_pixels / threads.count;
-      const bool cut_columns =
-          chunked() ? pixels < 8 * block_columns : share < 4 * block_columns * bundle;
-      if (cut_columns && bundle > 1) {
-        bundle = ceil_div(bundle, 2);
-      } else if (cut_columns && block_columns > larger(column_step, 32)) {
-        block_columns = round_up(block_columns / 2, column_step);
-      } else if (pixels > 4 * kernel.rows) {
-        pixels = ceil_div(grid.box(0).pixels(), 2);
-      } else {
-        return grid;
-      }
-    }
-  }
-
-  const Convolution& problem;
-  const Isa& isa;
-  const Phase largest;
-  const Index phases;
-  const Index fan_in, fan_out;  // Channels read and written by a group.
-  const bool depthwise;
-  const Index groups, columns;  // The depthwise form has one group with all columns.
-  const Microkernel& kernel;
-  const bool trim;
-  bool unrolled;    // See PixelFormat::line_pitch.
-  Index tap_depth;  // The channels of a tap, padded.
-  Index chunk_depth, column_step, block_columns, bundle = 1;
-  Index images, weight_sets;  // Consecutive `images` share their weights.
-  IndexMap weight_offsets, weight_zero_offsets;
-};
 
 struct Unit {
   Index phase, group, column, columns;
@@ -133,7 +15,7 @@ struct Unit {
 
 class Worker {
  public:
-  Worker(const Plan& plan, const Images& images, const Output& output)
+  Worker(const ConvolutionPlan& plan, const Images& images, const Output& output)
       : plan_(plan),
         kernel_(plan.kernel),
         images_(images),
@@ -249,25 +131,6 @@ class Worker {
              });
   }
 
-  // One tap of one group: rows are the channels read, and columns those written.
-  Matrix tap_weights(Index weight_set, Index tap, Index group) const {
-    const Convolution& problem = plan_.problem;
-    const Array &w = problem.rhs, &zero = problem.rhs_zero;
-    const Index features = w.shape.back();
-    Matrix all = {w.data,
-                  w.type,
-                  features,
-                  1,
-                  reinterpret_cast<const std::int32_t*>(zero.data),
-                  zero.stride(w.rank() - 2),
-                  zero.stride(w.rank() - 1)};
-    all.data +=
-        (plan_.weight_offsets(weight_set) + tap * problem.channels * features) * size_of(w.type);
-    if (all.zero) all.zero += plan_.weight_zero_offsets(weight_set);
-    const Matrix own = all.at(0, group * problem.features);
-    return problem.pass == Pass::kData ? own.transposed() : own;
-  }
-
   void pack_depthwise(const Panels& panels, Index k, Index weight_set, Index tap, const Unit& unit,
                       Interval channels) {
     const Index fan_out = plan_.fan_out, first = unit.column / fan_out;
@@ -275,7 +138,8 @@ class Worker {
     const bool even = plan_.problem.pass == Pass::kForward || fan_out == 1;
     const Index columns = even ? unit.columns : fan_out;
     for (Index n = 0; n < unit.columns; n += columns) {
-      Matrix weights = tap_weights(weight_set, tap, first + n / fan_out).at(channels.first, 0);
+      Matrix weights =
+          plan_.filters.matrix(weight_set, tap, first + n / fan_out).at(channels.first, 0);
       if (even && plan_.problem.pass == Pass::kData) {
         weights.column_stride = plan_.fan_in;
         weights.zero_column_stride = plan_.fan_in * weights.zero_row_stride;
@@ -305,7 +169,7 @@ class Worker {
                        coordinates[i] * axes[i].weight_step;
                if (plan_.depthwise)
                  return pack_depthwise(panels, k, weight_set, tap, unit, channels);
-               const Matrix weights = tap_weights(weight_set, tap, unit.group);
+               const Matrix weights = plan_.filters.matrix(weight_set, tap, unit.group);
                packer_.pack(panels, kernel_.b_type, k, weights.at(channels.first, unit.column),
                             channels.size());
              });
@@ -338,7 +202,7 @@ class Worker {
     }
   }
 
-  const Plan& plan_;
+  const ConvolutionPlan& plan_;
   const Microkernel& kernel_;
   const Images& images_;
   const Output& output_;
@@ -358,7 +222,7 @@ class Worker {
 }  // namespace
 
 void convolve(const Convolution& problem, const Threads& all_threads) {
-  Plan plan(problem);
+  ConvolutionPlan plan(problem);
   // A value that is read or written costs about as much as several multiply-adds.
   const Threads threads = all_threads.for_work(double(problem.result.elements()) *
                                                double(plan.largest.taps() * plan.fan_in + 16));
@@ -366,16 +230,18 @@ void convolve(const Convolution& problem, const Threads& all_threads) {
   const Images images(problem, problem.lhs, problem.lhs_zero);
   const Output output(*plan.isa.routines, problem, problem.result.rank() - 1);
   const Index boxes = grid.count(), bundles = ceil_div(plan.units(), plan.bundle);
-  run_tasks(threads, plan.weight_sets * bundles * boxes, [&](TaskQueue& queue) {
+  run_tasks(threads, plan.filters.sets * bundles * boxes, [&](TaskQueue& queue) {
     Worker worker(plan, images, output);
     while (const auto task = queue.next()) {
       Digits digits(*task);
       const Index box = digits.take(boxes), bundle = digits.take(bundles), set = digits.rest();
-      worker.run(set, bundle, grid.box(box, set * plan.images));
+      worker.run(set, bundle, grid.box(box, set * plan.filters.images));
     }
   });
 }
 
-std::string convolve_kernel(const Convolution& problem) { return Plan(problem).kernel.name; }
+std::string convolve_kernel(const Convolution& problem) {
+  return ConvolutionPlan(problem).kernel.name;
+}
 
 }  // namespace xdnn::cpu

@@ -5,106 +5,12 @@
 // depthwise form, rows of A are the taps of x, and B is y.
 #include <cstring>
 
-#include "cpu/isa.h"
 #include "cpu/multiplier.h"
 #include "cpu/operations.h"
-#include "cpu/window.h"
+#include "cpu/weight_gradient_plan.h"
 
 namespace xdnn::cpu {
 namespace {
-
-struct Plan {
-  explicit Plan(const Convolution& problem)
-      : problem(problem),
-        isa(current_isa()),
-        phase(make_phase(problem, 0)),
-        pixels(problem.batch * phase.axes[0].outputs * phase.axes[1].outputs *
-               phase.axes[2].outputs),
-        depthwise(
-            runs_depthwise(*isa.routines, problem.groups, problem.channels, problem.features)),
-        kernel(choose_microkernel(
-            isa, problem,
-            {pixels, depthwise ? 0 : phase.taps() * round_up(problem.channels, 8), 0, depthwise})),
-        granule(kGranuleBytes / size_of(kernel.b_type)) {
-    const Index taps = phase.taps(), budget = cache_bytes() / 2 / size_of(kernel.sum_type);
-    if (depthwise) {
-      const Index widest = smaller(budget / (taps * problem.channels * problem.features), 256);
-      group_block = even_piece(problem.groups, widest, kMaxVectorBytes / 4);
-      return;
-    }
-    // About 300 columns repay the transposition of y, and 128 rows or more the gathering of x.
-    channel_block = smaller(even_piece(problem.channels, larger(384 / taps, 32), 2 * granule),
-                            problem.channels);
-    column_block = even_piece(most_granules() * granule, 1024, 4 * granule);
-    if (format(1, channel_block).in_place)
-      column_block = even_piece(column_block, 384, 4 * granule);
-    feature_block =
-        even_piece(problem.features, smaller(budget / column_block, 256), kernel.row_run);
-    group_block = even_piece(problem.groups, 64 / smaller(problem.channels, problem.features));
-    group_block = larger(smaller(group_block, budget / (feature_block * column_block)), 1);
-  }
-
-  Index granule_block() const { return column_block / granule; }
-
-  // The most that a block of channels has; the last block may pad its runs differently.
-  Index most_granules() const {
-    const Index last = problem.channels - (problem.channels - 1) / channel_block * channel_block;
-    return depthwise ? 1 : larger(granules(channel_block), granules(last));
-  }
-
-  Index blocks() const {
-    return ceil_div(problem.groups, group_block) * ceil_div(problem.channels, channel_block) *
-           ceil_div(problem.features, feature_block) * ceil_div(most_granules(), granule_block());
-  }
-
-  // Makes at least this many blocks if they stay efficient. It changes the order of no sum.
-  void refine(Index wanted) {
-    while (!depthwise && blocks() < wanted) {
-      if (group_block > 1) {
-        group_block = ceil_div(group_block, 2);
-      } else if (feature_block >= 64) {
-        feature_block = round_up(ceil_div(feature_block, 2), kernel.row_run);
-      } else {
-        return;
-      }
-    }
-  }
-
-  // A line of taps is one run of columns where that saves padding each tap to whole granules.
-  bool merges_taps(Index channels) const {
-    return phase.axes[2].tap_step == 1 && channels % granule != 0;
-  }
-  Index run_taps(Index channels) const { return merges_taps(channels) ? phase.axes[2].taps : 1; }
-  Index run_granules(Index channels) const {
-    return ceil_div(run_taps(channels) * channels, granule);
-  }
-  Index granules(Index channels) const {
-    return phase.taps() / run_taps(channels) * run_granules(channels);
-  }
-
-  PixelFormat format(Index groups, Index channels) const {
-    if (depthwise)
-      return depthwise_format(kernel, groups * problem.features, problem.channels,
-                              problem.features);
-    const bool whole_granules =
-        channels % granule == 0 ||
-        (channels == problem.lhs.shape.back() && run_taps(channels) * channels % granule == 0);
-    const bool in_place =
-        problem.lhs.type == kernel.b_type && !phase.has_padding() && whole_granules;
-    return {.type = kernel.b_type, .channels = channels, .pitch = channels, .in_place = in_place};
-  }
-
-  const Convolution& problem;
-  const Isa& isa;
-  const Phase phase;
-  const Index pixels;
-  const bool depthwise;
-  const Microkernel& kernel;
-  const Index granule;  // In values.
-  Index group_block = 1;
-  Index channel_block = problem.channels, feature_block = problem.features;
-  Index column_block = granule;
-};
 
 // A block of the gradient, and the boxes that one task sums it over.
 struct Task {
@@ -114,7 +20,7 @@ struct Task {
 
 class Worker {
  public:
-  Worker(const Plan& plan, const BoxGrid& grid, const Images& x, const Images& y,
+  Worker(const WeightGradientPlan& plan, const BoxGrid& grid, const Images& x, const Images& y,
          const Output& output)
       : plan_(plan),
         kernel_(plan.kernel),
@@ -290,7 +196,7 @@ class Worker {
     }
   }
 
-  const Plan& plan_;
+  const WeightGradientPlan& plan_;
   const Microkernel& kernel_;
   const Routines& routines_;
   const BoxGrid& grid_;
@@ -306,7 +212,7 @@ class Worker {
 }  // namespace
 
 void weight_gradient(const Convolution& problem, const Threads& all_threads) {
-  Plan plan(problem);
+  WeightGradientPlan plan(problem);
   if (plan.pixels == 0) {
     std::memset(problem.result.data, 0, problem.result.bytes());
     return;
@@ -358,6 +264,8 @@ void weight_gradient(const Convolution& problem, const Threads& all_threads) {
   split.combine(threads);
 }
 
-std::string weight_gradient_kernel(const Convolution& problem) { return Plan(problem).kernel.name; }
+std::string weight_gradient_kernel(const Convolution& problem) {
+  return WeightGradientPlan(problem).kernel.name;
+}
 
 }  // namespace xdnn::cpu
