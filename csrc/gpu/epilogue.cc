@@ -5,31 +5,10 @@
 #include <span>
 #include <vector>
 
+#include "gpu/upload.h"
+
 namespace xdnn::gpu {
 namespace {
-
-// Carries bytes to the device in a kernel's arguments. Unlike a copy from host memory, that needs
-// nothing to outlive the call, and can be recorded in a command buffer.
-struct Upload {
-  static constexpr int kThreads = 64, kWords = 128;
-  std::uint64_t words[kWords];
-  std::uint64_t* target;
-  int count;
-
-  XDNN_DEVICE void operator()(Item item) const {
-    for (int i = item.thread(); i < count; i += kThreads) target[i] = words[i];
-  }
-};
-
-void upload(Byte* target, std::span<const Byte> bytes, Stream& stream) {
-  for (std::size_t done = 0; done < bytes.size(); done += sizeof(Upload::words)) {
-    Upload kernel = {};
-    kernel.target = reinterpret_cast<std::uint64_t*>(target + done);
-    kernel.count = int(smaller((bytes.size() - done) / 8, Upload::kWords));
-    std::memcpy(kernel.words, &bytes[done], 8 * kernel.count);
-    stream.launch(kernel, 1);
-  }
-}
 
 // An operand that is still to be placed in the program.
 struct Layout {
@@ -167,8 +146,12 @@ Epilogue prepare_epilogue(const Contraction& problem, Stream& stream) {
 }
 
 void finish(const Contraction& problem, const float* sums, Stream& stream, Index parts) {
-  const Epilogue epilogue = prepare_epilogue(problem, stream);
-  const Index rows = problem.result.elements() / epilogue.columns;
+  finish(prepare_epilogue(problem, stream), sums, problem.result.elements(), stream, parts);
+}
+
+void finish(const Epilogue& epilogue, const float* sums, Index elements, Stream& stream,
+            Index parts) {
+  const Index rows = elements / epilogue.columns;
   stream.launch(Finish{epilogue, sums, rows, parts},
                 ceil_div(rows * ceil_div(epilogue.columns, 4), Finish::kThreads));
 }

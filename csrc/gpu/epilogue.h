@@ -67,6 +67,12 @@ XDNN_DEVICE void scatter(Byte* data, DType type, Index index, Float4 v, int coun
   }
 }
 
+// For code that gathers in many places.
+XDNN_DEVICE_CALL Float4 gather_call(const Byte* data, DType type, Index index, Index stride,
+                                    int count) {
+  return gather(data, type, index, stride, count);
+}
+
 XDNN_DEVICE_CALL Float4 fetch(const StepOperand* operand, Index row, Index column, int count) {
   return gather(operand->data, operand->type, operand->offset(row, column), operand->column_stride,
                 count);
@@ -198,5 +204,7 @@ Epilogue prepare_epilogue(const Contraction& problem, Stream& stream);
 
 // Finishes the result from `parts` dense arrays of its shape, which are added in order.
 void finish(const Contraction& problem, const float* sums, Stream& stream, Index parts = 1);
+void finish(const Epilogue& epilogue, const float* sums, Index elements, Stream& stream,
+            Index parts);
 
 }  // namespace xdnn::gpu

@@ -21,6 +21,17 @@ struct alignas(sizeof(T) * kCount) Pack {
 
 using Float4 = Pack<float, 4>;
 
+// Moves all values one down, and returns the first. A loop can so walk an array that stays in
+// registers, where an index that varies would put it in memory.
+template <class T, int kCount>
+XDNN_DEVICE T shift(T (&values)[kCount], T last) {
+  const T first = values[0];
+#pragma unroll
+  for (int i = 1; i < kCount; ++i) values[i - 1] = values[i];
+  values[kCount - 1] = last;
+  return first;
+}
+
 struct BFloat16 {
   std::uint16_t bits;
 };

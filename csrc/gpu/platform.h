@@ -25,6 +25,19 @@ namespace xdnn::gpu {
 //   static constexpr int kResident:      optional, for CUDA: groups that share a multiprocessor;
 //   XDNN_DEVICE void operator()(Item) const.
 
+template <class Kernel>
+constexpr int resident_groups() {
+  if constexpr (requires { Kernel::kResident; }) return Kernel::kResident;
+  return 1;
+}
+
+// 0 where any will do.
+template <class Kernel>
+constexpr int sub_group_width() {
+  if constexpr (requires { Kernel::kSubGroup; }) return Kernel::kSubGroup;
+  return 0;
+}
+
 #ifdef __CUDACC__
 
 using NativeStream = cudaStream_t;
@@ -43,15 +56,13 @@ class Item {
   }
 };
 
+XDNN_DEVICE std::uint64_t multiply_high(std::uint64_t a, std::uint64_t b) {
+  return __umul64hi(a, b);
+}
+
 inline void check(cudaError_t status) {
   if (status != cudaSuccess)
     throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
-}
-
-template <class Kernel>
-constexpr int resident_groups() {
-  if constexpr (requires { Kernel::kResident; }) return Kernel::kResident;
-  return 1;
 }
 
 template <class Kernel>
@@ -97,12 +108,16 @@ class Item {
   void* local_;
 };
 
+XDNN_DEVICE std::uint64_t multiply_high(std::uint64_t a, std::uint64_t b) {
+  return sycl::mul_hi(a, b);
+}
+
 template <class Kernel>
 void enqueue(NativeStream queue, const Kernel& kernel, Index groups, Index local_bytes) {
   queue->submit([&](sycl::handler& handler) {
     const sycl::local_accessor<sycl::uint4> memory(larger(ceil_div(local_bytes, 16), 1), handler);
     const sycl::nd_range<1> range(groups * Kernel::kThreads, Kernel::kThreads);
-    if constexpr (requires { Kernel::kSubGroup; }) {
+    if constexpr (sub_group_width<Kernel>() > 0) {
       handler.parallel_for(
           range, [=](sycl::nd_item<1> item) [[sycl::reqd_work_group_size(Kernel::kThreads),
                                               sycl::reqd_sub_group_size(Kernel::kSubGroup)]] {
@@ -136,6 +151,7 @@ class Stream {
   }
 
   NativeStream native() const { return native_; }
+  bool is_dry() const { return dry_; }
 
   template <class T>
   T* scratch(Index count) {

@@ -1,0 +1,156 @@
+// Chooses a kernel and the parts of the depth, by shapes and types alone, and adds the parts up.
+#include "gpu/operations.h"
+
+#include <algorithm>
+
+namespace xdnn::gpu {
+namespace {
+
+// Products of 8-bit integers less their zero points are under 2^16, so this many fit in 32 bits.
+constexpr Index kMaxIntegerDepth = 1 << 15;
+// A float sum of many more terms would lose the last ones to rounding.
+constexpr Index kMaxFloatDepth = 1 << 18;
+// Copying an element to a tile's panel takes about as long as this many multiplications.
+constexpr double kLoadCost = 16;
+
+struct Plan {
+  const TileKernel* tiles = nullptr;  // Without one, the strip kernel.
+  Index parts = 1;
+};
+
+Index tile_count(const Product& product, const TileKernel& kernel) {
+  return count(product.batch) * ceil_div(count(product.rows), kernel.rows) *
+         ceil_div(count(product.columns), kernel.columns);
+}
+
+Plan make_plan(const Products& products, TileKernels own) {
+  const DType lhs = products.lhs->type, rhs = products.rhs->type;
+  const Product& product = *std::ranges::max_element(
+      products.list, {}, [](const Product& product) { return count(product.depth); });
+  const Index depth = larger(count(product.depth), 1);
+
+  Plan plan;
+  const StripWork strips = strip_work(product);
+  double lowest = strips.cost * double(depth);
+  for (const TileKernels kernels : {general_tiles(), own}) {
+    for (const TileKernel& kernel : kernels) {
+      const double step = kernel.rows * kernel.columns + kLoadCost * (kernel.rows + kernel.columns);
+      const double cost = double(tile_count(product, kernel)) *
+                          double(round_up(depth, kernel.depth)) * step / kernel.speed;
+      if (kernel.takes(lhs, rhs) && cost < lowest) lowest = cost, plan.tiles = &kernel;
+    }
+  }
+
+  const Index to_fill_the_device =
+      plan.tiles ? plan.tiles->wanted_groups / tile_count(product, *plan.tiles)
+                 : (Index{1} << 16) / strips.threads;
+  plan.parts = larger(smaller(to_fill_the_device, depth / 256),
+                      ceil_div(depth, are_integers(lhs, rhs) ? kMaxIntegerDepth : kMaxFloatDepth));
+  return plan;
+}
+
+// Adds every `kKept`-th part to each of the first `kKept`, so that no work-item adds very many.
+struct FoldParts {
+  static constexpr int kThreads = 128, kKept = 32;
+  float* sums;
+  Index elements, parts;
+
+  XDNN_DEVICE void operator()(Item item) const {
+    const Index first = item.group() * kThreads + item.thread(), stride = kKept * elements;
+    if (first >= stride) return;
+    float total = 0;
+    for (Index i = first; i < parts * elements; i += stride) total += sums[i];
+    sums[first] = total;
+  }
+};
+
+struct FinishIntegers {
+  static constexpr int kThreads = 128;
+  Output output;
+  Index parts;
+
+  XDNN_DEVICE void operator()(Item item) const {
+    Index index = item.group() * kThreads + item.thread();
+    if (index >= output.elements) return;
+    const auto* sums = reinterpret_cast<const std::int32_t*>(output.partial_sums) + index;
+    std::int64_t total = 0;
+    for (Index part = 0; part < parts; ++part) total += sums[part * output.elements];
+    const Index column = output.columns.take(index);
+    output.epilogue.store_integer(index, column, total);
+  }
+};
+
+void add_parts(const Contraction& problem, const Output& output, Index parts, Stream& stream) {
+  if (are_integers(problem.lhs.type, problem.rhs.type)) {
+    return stream.launch(FinishIntegers{output, parts},
+                         ceil_div(output.elements, FinishIntegers::kThreads));
+  }
+  auto* sums = reinterpret_cast<float*>(output.partial_sums);
+  if (parts > 2 * FoldParts::kKept) {
+    stream.launch(FoldParts{sums, output.elements, parts},
+                  ceil_div(FoldParts::kKept * output.elements, FoldParts::kThreads));
+    parts = FoldParts::kKept;
+  }
+  finish(output.epilogue, sums, output.elements, stream, parts);
+}
+
+Factor factor(const Array* values, const Array* zero) {
+  return {values->data, reinterpret_cast<const std::int32_t*>(zero->data), values->type};
+}
+
+template <class Problem>
+void run_products(const Problem& problem, Stream& stream, TileKernels own) {
+  const Index elements = problem.result.elements();
+  if (elements == 0) return;
+  const Products products = as_products(problem);
+  const Plan plan = make_plan(products, own);
+  const Epilogue epilogue = prepare_epilogue(problem, stream);
+  Byte* partial_sums = plan.parts > 1 ? stream.scratch<Byte>(4 * plan.parts * elements) : nullptr;
+  const Operands operands = {factor(products.lhs, products.lhs_zero),
+                             factor(products.rhs, products.rhs_zero),
+                             {epilogue, Divisor(epilogue.columns), partial_sums, elements},
+                             plan.parts};
+  for (const Product& product : products.list)
+    (plan.tiles ? plan.tiles->run : run_strips)(product, operands, stream);
+  if (plan.parts > 1) add_parts(problem, operands.output, plan.parts, stream);
+}
+
+template <class Problem>
+std::string describe(const Problem& problem, TileKernels own) {
+  if (problem.result.elements() == 0) return "none: the result is empty";
+  const auto [tiles, parts] = make_plan(as_products(problem), own);
+  const std::string name = tiles ? std::to_string(tiles->rows) + "x" +
+                                       std::to_string(tiles->columns) + " " + tiles->name + " tiles"
+                                 : "depthwise strips";
+  return parts > 1 ? name + ", in " + std::to_string(parts) + " parts" : name;
+}
+
+}  // namespace
+
+bool has_aligned_quads(const Product& product, const Axis& axis, const Factor& factor,
+                       Index Place::* member) {
+  if (axis.step.*member != 1 || axis.size % 4 != 0) return false;
+  if (member == &Place::lhs && axis.padded_axis() >= 0) return false;
+  int unaligned = 0;
+  for (const Axes* axes : {&product.batch, &product.rows, &product.columns, &product.depth}) {
+    for (const Axis& other : *axes) unaligned += other.step.*member % 4 != 0;
+  }
+  return unaligned == 1 && product.origin.*member % 4 == 0 &&
+         is_aligned(factor.data, 4 * size_of(factor.type));
+}
+
+void run(const Convolution& problem, Stream& stream, TileKernels own) {
+  run_products(problem, stream, own);
+}
+
+void run(const Matmul& problem, Stream& stream, TileKernels own) {
+  run_products(problem, stream, own);
+}
+
+std::string kernel_name(const Convolution& problem, TileKernels own) {
+  return describe(problem, own);
+}
+
+std::string kernel_name(const Matmul& problem, TileKernels own) { return describe(problem, own); }
+
+}  // namespace xdnn::gpu

@@ -1,0 +1,21 @@
+// The leaves of the tile loop that only some SYCL devices run.
+#pragma once
+
+#include "gpu/kernels.h"
+
+namespace xdnn::gpu {
+
+// What a device has beside the general tile kernels.
+TileKernels device_tiles(const sycl::device& device);
+
+TileKernels cpu_tiles();
+// For matrix units with sub-groups of 8 (Alchemist) and of 16 (Ponte Vecchio, Battlemage).
+TileKernels xmx_8_tiles();
+TileKernels xmx_16_tiles();
+
+// Only in development builds. From now on, every device runs the XMX leaf for sub-groups of 8 or
+// 16 `lanes` wherever the types allow, with scalar code for the matrix unit. 0 ends that.
+void use_xmx_stand_in(int lanes);
+TileKernels xmx_stand_in_tiles();
+
+}  // namespace xdnn::gpu
