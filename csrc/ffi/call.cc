@@ -59,7 +59,7 @@ Integers list(const Frame& frame, std::string_view name) {
 }
 
 Call read_call(const Frame& frame) {
-  const auto& [operands, results, attributes] = frame;
+  const auto& [operands, results, attributes, has_workspace] = frame;
   Call call = {{},
                {},
                attribute<std::string_view>(attributes, "steps"),
@@ -69,12 +69,16 @@ Call read_call(const Frame& frame) {
   call.operands.reserve(operands.size());
   for (std::size_t i = 0; i < operands.size(); ++i)
     call.operands.push_back(array(checked(operands.get<ffi::AnyBuffer>(i))));
-  for (std::size_t i = 0; i < results.size(); ++i)
+  for (std::size_t i = 0; i + has_workspace < results.size(); ++i)
     call.results.push_back(array(*checked(results.get<ffi::AnyBuffer>(i))));
   return call;
 }
 
 }  // namespace
+
+Array read_workspace(const Frame& frame) {
+  return array(*checked(frame.results.get<ffi::AnyBuffer>(frame.results.size() - 1)));
+}
 
 Convolution read_convolution(Pass pass, const Frame& frame) {
   return decode_convolution(pass, read_call(frame), list(frame, "stride"), list(frame, "dilation"),

@@ -15,7 +15,10 @@ struct Frame {
   ffi::RemainingArgs operands;
   ffi::RemainingRets results;
   ffi::Dictionary attributes;
+  bool has_workspace;  // As the last result.
 };
+
+Array read_workspace(const Frame& frame);
 
 Convolution read_convolution(Pass pass, const Frame& frame);
 Matmul read_matmul(const Frame& frame);
@@ -29,7 +32,8 @@ using Handlers = std::map<std::string, XLA_FFI_Handler*>;
 // A platform's handlers, for the targets `prefix + "matmul"` and so on. `Platform` supplies
 //   static auto bind(binding):  adds the contexts that it needs, such as a stream;
 //   static void run(problem, contexts...):  for a Convolution and for a Matmul, neither empty;
-//   static constexpr bool kCapturable:  whether XLA may record a call in a command buffer.
+//   static constexpr bool kCapturable:  whether XLA may record a call in a command buffer. Then
+//       the call's last result is its scratch memory, which `run` gets before the contexts.
 template <class Platform>
 class HandlersOf {
  public:
@@ -52,8 +56,13 @@ class HandlersOf {
       const auto guarded = [](ffi::RemainingArgs operands, ffi::RemainingRets results,
                               ffi::Dictionary attributes, auto&&... contexts) -> ffi::Error {
         try {
-          const auto problem = Read({operands, results, attributes});
-          if (problem.result.elements() > 0) Platform::run(problem, contexts...);
+          const Frame call = {operands, results, attributes, Platform::kCapturable};
+          const auto problem = Read(call);
+          if (problem.result.elements() == 0) return ffi::Error::Success();
+          if constexpr (Platform::kCapturable)
+            Platform::run(problem, read_workspace(call), contexts...);
+          else
+            Platform::run(problem, contexts...);
           return ffi::Error::Success();
         } catch (...) {
           return current_error();

@@ -16,19 +16,26 @@ namespace xdnn {
 namespace nb = nanobind;
 
 using List = std::vector<std::int64_t>;
-// The NumPy type name and the shape of lhs, rhs and the result.
+// The NumPy type name and the shape of each array.
 using Types = std::vector<std::pair<std::string, List>>;
 
 // In the order of DType.
 inline constexpr std::string_view kTypeNames[] = {
     "float32", "float64", "bfloat16", "float16", "int8", "uint8", "int16", "int32", "uint32"};
 
+inline std::vector<Array> arrays(const Types& types) {
+  std::vector<Array> list;
+  for (const auto& [name, shape] : types)
+    list.push_back({nullptr, DType(std::ranges::find(kTypeNames, name) - kTypeNames), shape});
+  return list;
+}
+
+// From the types of lhs, rhs and the result, and then of the zero points if there are any.
 inline Call call_without_data(const Types& types) {
-  const auto array = [&](int i) {
-    const auto* name = std::find(std::begin(kTypeNames), std::end(kTypeNames), types.at(i).first);
-    return Array{nullptr, DType(name - kTypeNames), types[i].second};
-  };
-  return {{array(0), array(1)}, {array(2)}, "", {}, false, false};
+  std::vector<Array> operands = arrays(types);
+  const Array result = operands.at(2);
+  operands.erase(operands.begin() + 2);
+  return {operands, {result}, "", {}, operands.size() > 2, false};
 }
 
 // Defines convolution_kernel and matmul_kernel, which say what would run a problem of given types

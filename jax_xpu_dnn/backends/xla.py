@@ -130,7 +130,14 @@ def _multiply(problem: Matmul, lhs: jax.Array, rhs: jax.Array, **options: Any) -
     return product.transpose([order.index(label) for label in problem.result])
 
 
-def _contract(call: Call, lhs: jax.Array, rhs: jax.Array, sum_type: np.dtype[Any]) -> jax.Array:
+def contract(
+    call: Call,
+    lhs: jax.Array,
+    rhs: jax.Array,
+    sum_type: np.dtype[Any],
+    convolve: Callable[..., jax.Array] = _convolve,
+) -> jax.Array:
+    """The sums, before the epilogue."""
     problem = call.problem
     shape = problem.result_shape(lhs.shape, rhs.shape)
     if any(isinstance(size, int) and size == 0 for size in shape + lhs.shape + rhs.shape):
@@ -140,7 +147,7 @@ def _contract(call: Call, lhs: jax.Array, rhs: jax.Array, sum_type: np.dtype[Any
     options: dict[str, Any] = {"precision": call.precision, "preferred_element_type": sum_type}
     if isinstance(problem, Matmul):
         return _multiply(problem, lhs, rhs, **options)
-    convolve = functools.partial(_convolve, problem, **options)
+    convolve = functools.partial(convolve, problem, **options)
     return _over_outer_axes(convolve, lhs, rhs, problem.core_rank)
 
 
@@ -156,7 +163,13 @@ def _may_overflow(call: Call, lhs: Shape, rhs: Shape) -> bool:
     return not isinstance(terms, int) or terms * _LARGEST_INTEGER_PRODUCT >= 2**31
 
 
-def evaluate(call: Call, lhs: jax.Array, rhs: jax.Array, *others: jax.Array) -> list[jax.Array]:
+def evaluate(
+    call: Call,
+    lhs: jax.Array,
+    rhs: jax.Array,
+    *others: jax.Array,
+    contract: Callable[..., jax.Array] = contract,
+) -> list[jax.Array]:
     """The primitive's results."""
     real_type = accumulator_type(lhs.dtype, rhs.dtype)
     integers = lhs.dtype in BYTE_TYPES and rhs.dtype in BYTE_TYPES
@@ -171,7 +184,7 @@ def evaluate(call: Call, lhs: jax.Array, rhs: jax.Array, *others: jax.Array) -> 
         return operand - others[index].astype(sum_type) if call.zero_points else operand
 
     with jax.enable_x64(True) if wide else contextlib.nullcontext():
-        sums = _contract(call, centred(lhs, 0), centred(rhs, 1), sum_type)
+        sums = contract(call, centred(lhs, 0), centred(rhs, 1), sum_type)
         accumulator = sums.astype(real_type)
     result = sums
     if not wraps:

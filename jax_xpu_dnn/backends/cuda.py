@@ -1,0 +1,103 @@
+"""The optional CUDA extension: loading it, what "auto" gives it, and its workspace."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import warnings
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import jax
+import numpy as np
+from jax.interpreters import mlir
+
+from jax_xpu_dnn.backends import ffi
+from jax_xpu_dnn.problem import BYTE_TYPES, Call, Matmul, Pass
+
+# Up to these counts of channels our kernels are faster than cuDNN's: on the wider side of each of
+# several groups, and on the narrower side of a convolution without groups.
+_GROUP_CHANNELS = 32
+_FEW_CHANNELS = 8
+
+
+@functools.cache
+def _load() -> ModuleType | str:
+    try:
+        module = importlib.import_module("jax_xpu_dnn._cuda")
+    except ImportError as error:
+        return (
+            f"the CUDA extension did not load ({error}); with nvcc on the PATH, "
+            "`pip install . -Ccmake.define.JAX_XPU_DNN_CUDA=ON` builds it"
+        )
+    for name, handler in module.registrations().items():
+        jax.ffi.register_ffi_target(name, handler, platform="CUDA")
+    return module
+
+
+@functools.cache
+def load_error() -> str | None:
+    """Why the extension is unusable, if it is. A machine without a driver can still lower calls."""
+    loaded = _load()
+    return loaded if isinstance(loaded, str) else loaded.device_error() or None
+
+
+def extension() -> ModuleType:
+    loaded = _load()
+    if isinstance(loaded, str):
+        raise RuntimeError(loaded)
+    return loaded
+
+
+@functools.cache
+def warn_if_unusable() -> None:
+    """Warns once in a process."""
+    if error := load_error():
+        warnings.warn(f"jax_xpu_dnn leaves all work on this GPU to XLA: {error}", stacklevel=2)
+
+
+def kernel_name(call: Call, operands: Sequence[Any]) -> str:
+    """The kernel that runs a call on operands of these shapes and types, for people to read."""
+    return ffi.kernel_name(extension(), call, operands)
+
+
+def left_to_xla(call: Call, operands: Sequence[Any]) -> str | None:
+    """Why XLA runs a call faster than our kernels, if it does."""
+    problem, (lhs, rhs) = call.problem, operands[:2]
+    if isinstance(problem, Matmul):
+        return "cuBLAS is faster at a matmul"
+    if lhs.dtype in BYTE_TYPES and rhs.dtype in BYTE_TYPES:
+        return None  # XLA has no integer convolution here, and would sum in float64.
+    is_gradient = problem.kind is Pass.WEIGHTS
+    *_, channels, width = problem.result_shape(lhs.shape, rhs.shape) if is_gradient else rhs.shape
+    sides = channels, width // problem.groups
+    if min(sides) > _FEW_CHANNELS and (problem.groups == 1 or max(sides) > _GROUP_CHANNELS):
+        return "cuDNN is faster at a dense convolution"
+    if not kernel_name(call, operands).startswith("tuned"):
+        return "none of our tuned kernels takes it"
+    return None
+
+
+def lower(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], call: Call) -> Any:
+    """A call that a command buffer can record: its scratch memory is one more result.
+
+    That size belongs to this release and to these whole shapes, so an exported or partitioned
+    program has the usual targets.
+    """
+    inputs: Any = ctx.avals_in
+    outputs: Any = ctx.avals_out
+    attributes = ffi.attributes(call, outputs[0].ndim)
+    description = [[(str(x.dtype), x.shape) for x in arrays] for arrays in (inputs, outputs)]
+    description += [np.asarray(value).tolist() for value in attributes.values()]
+    if isinstance(call.problem, Matmul):
+        size = extension().matmul_workspace(*description)
+    else:
+        size = extension().convolution_workspace([*Pass].index(call.problem.kind), *description)
+    ctx = ctx.replace(avals_out=[*outputs, jax.core.ShapedArray((size,), np.uint8)])
+    rule = jax.ffi.ffi_lowering(f"jax_xpu_dnn_workspace_{call.problem.name}")
+    return [*rule(ctx, *operands, **attributes)][:-1]
+
+
+# A deserialized program calls the handlers without lowering anything.
+_load()

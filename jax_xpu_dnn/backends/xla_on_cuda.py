@@ -1,0 +1,74 @@
+"""The "xla" backend's sums on an NVIDIA GPU, in the forms that XLA hands to cuDNN and cuBLAS."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from jax_xpu_dnn.backends import xla
+from jax_xpu_dnn.problem import Call, Convolution, Matmul, Pass
+
+
+def _convolve(problem: Convolution, lhs: jax.Array, rhs: jax.Array, **options: Any) -> jax.Array:
+    """A lax convolution or JAX's own transposes of it, which are the forms that XLA recognises."""
+    pads = []
+    for axis, low in enumerate(problem.padding):
+        stride = problem.stride[axis]
+        needed = (problem.output_size[axis] - 1) * stride + problem.extent[axis]
+        high = needed - problem.input_size[axis] - low
+        # cuDNN pads both sides alike; for anything else XLA copies x.
+        pads.append((low, low if high <= low < high + stride else high))
+    rank = len(pads)
+    activations = (0, rank + 1, *range(1, rank + 1))
+    forward = functools.partial(
+        lax.conv_general_dilated,
+        window_strides=problem.stride,
+        padding=pads,
+        rhs_dilation=problem.dilation,
+        dimension_numbers=lax.ConvDimensionNumbers(
+            activations, (rank + 1, rank, *range(rank)), activations
+        ),
+        feature_group_count=problem.groups,
+        precision=options["precision"],
+    )
+    lhs, rhs = (x.astype(options["preferred_element_type"]) for x in (lhs, rhs))
+    if problem.kind is Pass.FORWARD:
+        return forward(lhs, rhs)
+    result = lax.full_like(lhs, 0, shape=problem.result_shape(lhs.shape, rhs.shape))
+    if problem.kind is Pass.WEIGHTS:
+        return jax.vjp(lambda w: forward(lhs, w), result)[1](rhs)[0]  # type: ignore[no-any-return]
+    # XLA knows a data gradient by its reversed weights. Without the barrier, the reversal would
+    # cancel against the one that `conv_transpose` makes.
+    w = lax.optimization_barrier(rhs) if any(stride > 1 for stride in problem.stride) else rhs
+    return jax.vjp(lambda x: forward(x, w), result)[1](lhs)[0]  # type: ignore[no-any-return]
+
+
+def _contract(call: Call, lhs: jax.Array, rhs: jax.Array, sum_type: np.dtype[Any]) -> jax.Array:
+    problem = call.problem
+    if np.issubdtype(sum_type, np.integer):
+        if isinstance(problem, Matmul):
+            return xla.contract(call, lhs, rhs, sum_type)
+        # cuDNN has no such convolution. In float64 the sums are exact.
+        with jax.enable_x64(True):
+            wide = _contract(call, lhs.astype(np.float64), rhs.astype(np.float64), np.dtype("f8"))
+            return lax.round(wide).astype(np.int64).astype(sum_type)
+    # cuDNN sums 16-bit floats in f32, but returns their own type: for f32 sums, XLA would widen
+    # both operands. So "auto" rounds before the epilogue too, as stock JAX does.
+    may_round = call.backend == "auto" and call.precision != lax.Precision.HIGHEST
+    if lhs.dtype == rhs.dtype == call.out_dtype and (may_round or not call.is_fused):
+        sum_type = call.out_dtype
+    if isinstance(problem, Matmul) or not _is_ordinary(problem):
+        return xla.contract(call, lhs, rhs, sum_type)
+    return xla.contract(call, lhs, rhs, sum_type, _convolve)
+
+
+def _is_ordinary(problem: Convolution) -> bool:
+    sizes = problem.input_size + problem.output_size + problem.padding
+    return all(isinstance(size, int) and size >= 0 for size in sizes)
+
+
+evaluate = functools.partial(xla.evaluate, contract=_contract)
