@@ -127,7 +127,13 @@ def passes(forward: Callable[..., jax.Array], wanted: Wanted) -> Callable[..., l
     return run
 
 
-def in_torch(layer: Layer, operands: list[jax.Array], wanted: Wanted) -> timing.Run:
+def in_torch(
+    layer: Layer,
+    operands: list[jax.Array],
+    wanted: Wanted,
+    to_torch: Callable[[jax.Array], Any] = common.to_torch,
+    fastest: Callable[[list[timing.Run]], timing.Run] = timing.fastest,
+) -> timing.Run:
     """The passes without autograd's overhead, in the quicker of PyTorch's memory formats.
 
     A 1-D layer runs as 2-D with height 1, since only that has a channels-last format. The results
@@ -136,7 +142,7 @@ def in_torch(layer: Layer, operands: list[jax.Array], wanted: Wanted) -> timing.
     torch = common.torch()
     lifted = len(layer.spatial) == 1
     rank = len(layer.spatial) + lifted
-    x, w, dy = map(common.to_torch, operands)
+    x, w, dy = map(to_torch, operands)
     if lifted:
         x, w, dy = x[:, None], w[None], dy[:, None]
     tensors = x.movedim(-1, 1), w.movedim((-1, -2), (0, 1)), dy.movedim(-1, 1)
@@ -170,4 +176,4 @@ def in_torch(layer: Layer, operands: list[jax.Array], wanted: Wanted) -> timing.
         return run
 
     channels_last = torch.channels_last_3d if rank == 3 else torch.channels_last
-    return timing.fastest([variant(channels_last), variant(torch.contiguous_format)])
+    return fastest([variant(channels_last), variant(torch.contiguous_format)])
