@@ -12,7 +12,12 @@ add_library(cpu_backend STATIC
   regions.cc
   threads.cc
   weight_gradient.cc
-  window.cc)
+  window.cc
+  winograd/convolution.cc
+  winograd/costs.cc
+  winograd/patches.cc
+  winograd/tiling.cc
+  winograd/weight_gradient.cc)
 target_include_directories(cpu_backend PUBLIC ..)
 target_link_libraries(cpu_backend PUBLIC Threads::Threads)
 target_compile_options(cpu_backend PRIVATE ${WARNINGS} -ffp-contract=fast -fno-math-errno -fno-trapping-math)
@@ -24,11 +29,14 @@ function(add_kernels name)
 endfunction()
 
 add_kernels(portable)
+add_kernels(portable_winograd)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(AVX2 -mavx2 -mfma -mf16c -mtune=skylake)
   set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
   add_kernels(avx2 ${AVX2})
+  add_kernels(avx2_winograd ${AVX2})
   add_kernels(avx512 ${AVX512})
+  add_kernels(avx512_winograd ${AVX512})
   add_kernels(vnni ${AVX512})
   add_kernels(bf16 ${AVX512})
   add_kernels(amx ${AVX512})

@@ -5,6 +5,7 @@
 #include "cpu/convolution_plan.h"
 #include "cpu/operations.h"
 #include "cpu/regions.h"
+#include "cpu/winograd/operations.h"
 
 namespace xdnn::cpu {
 namespace {
@@ -226,6 +227,8 @@ void convolve(const Convolution& problem, const Threads& all_threads) {
   // A value that is read or written costs about as much as several multiply-adds.
   const Threads threads = all_threads.for_work(double(problem.result.elements()) *
                                                double(plan.largest.taps() * plan.fan_in + 16));
+  if (const auto tiling = winograd::choose_tiling(problem, plan.kernel))
+    return winograd::convolve(problem, *tiling, plan.isa, plan.kernel, threads);
   const BoxGrid grid = plan.divide(threads);
   const Images images(problem, problem.lhs, problem.lhs_zero);
   const Output output(*plan.isa.routines, problem, problem.result.rank() - 1);
@@ -241,7 +244,7 @@ void convolve(const Convolution& problem, const Threads& all_threads) {
 }
 
 std::string convolve_kernel(const Convolution& problem) {
-  return ConvolutionPlan(problem).kernel.name;
+  return winograd::kernel_name(problem, ConvolutionPlan(problem).kernel);
 }
 
 }  // namespace xdnn::cpu

@@ -15,9 +15,10 @@
 namespace xdnn::cpu {
 namespace {
 
-Isa extend(Isa isa, std::string_view name, const KernelSet& set) {
+Isa extend(Isa isa, std::string_view name, const KernelSet& set,
+           FindTransforms* transforms = nullptr) {
   isa.name = name;
-  if (set.routines) isa = {name, set.routines, {}};
+  if (set.routines) isa = {name, set.routines, transforms, {}};
   for (Index i = set.microkernel_count; i-- > 0;) {
     isa.microkernels.insert(isa.microkernels.begin(), set.microkernels + i);
   }
@@ -36,24 +37,26 @@ bool may_use_amx() {
 }
 
 void add_x86(std::vector<Isa>& isas) {
-  const auto add = [&](bool supported, std::string_view name, const KernelSet& set) {
-    if (supported) isas.push_back(extend(isas.back(), name, set));
+  const auto add = [&](bool supported, std::string_view name, const KernelSet& set,
+                       FindTransforms* transforms = nullptr) {
+    if (supported) isas.push_back(extend(isas.back(), name, set, transforms));
     return supported;
   };
 #define XDNN_HAS __builtin_cpu_supports
-  static_cast<void>(add(XDNN_HAS("avx2") && XDNN_HAS("fma"), "avx2", kAvx2Kernels) &&
-                    add(XDNN_HAS("avx512f") && XDNN_HAS("avx512bw") && XDNN_HAS("avx512dq") &&
-                            XDNN_HAS("avx512vl"),
-                        "avx512", kAvx512Kernels) &&
-                    add(XDNN_HAS("avx512vnni"), "avx512_vnni", kVnniKernels) &&
-                    add(XDNN_HAS("avx512bf16"), "avx512_bf16", kBf16Kernels) &&
-                    add(may_use_amx(), "amx", kAmxKernels));
+  static_cast<void>(
+      add(XDNN_HAS("avx2") && XDNN_HAS("fma"), "avx2", kAvx2Kernels, avx2_transforms) &&
+      add(XDNN_HAS("avx512f") && XDNN_HAS("avx512bw") && XDNN_HAS("avx512dq") &&
+              XDNN_HAS("avx512vl"),
+          "avx512", kAvx512Kernels, avx512_transforms) &&
+      add(XDNN_HAS("avx512vnni"), "avx512_vnni", kVnniKernels) &&
+      add(XDNN_HAS("avx512bf16"), "avx512_bf16", kBf16Kernels) &&
+      add(may_use_amx(), "amx", kAmxKernels));
 #undef XDNN_HAS
 }
 #endif
 
 std::vector<Isa> detect() {
-  std::vector<Isa> isas = {extend({}, "portable", kPortableKernels)};
+  std::vector<Isa> isas = {extend({}, "portable", kPortableKernels, portable_transforms)};
 #ifdef __x86_64__
   add_x86(isas);
 #endif

@@ -5,13 +5,14 @@
 #include <vector>
 
 #include "common/problem.h"
-#include "cpu/kernels/contract.h"
+#include "cpu/kernels/winograd_contract.h"
 
 namespace xdnn::cpu {
 
 struct Isa {
   std::string_view name;
   const Routines* routines;
+  FindTransforms* transforms;
   std::vector<const Microkernel*> microkernels;  // The newest instructions first.
 };
 

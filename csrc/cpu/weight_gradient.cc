@@ -8,6 +8,7 @@
 #include "cpu/multiplier.h"
 #include "cpu/operations.h"
 #include "cpu/weight_gradient_plan.h"
+#include "cpu/winograd/operations.h"
 
 namespace xdnn::cpu {
 namespace {
@@ -217,6 +218,12 @@ void weight_gradient(const Convolution& problem, const Threads& all_threads) {
     std::memset(problem.result.data, 0, problem.result.bytes());
     return;
   }
+  const Threads threads =
+      all_threads.for_work(double(problem.result.elements()) * double(plan.pixels + 16) +
+                           16.0 * double(problem.rhs.elements()));
+  const auto tiling = winograd::choose_tiling(problem, plan.kernel);
+  if (tiling && winograd::weight_gradient(problem, *tiling, plan.isa, plan.kernel, threads)) return;
+
   const Index box_pixels =
       plan.depthwise ? 512 : 1024 / size_of(plan.kernel.a_type) * (plan.kernel.row_run > 1 ? 2 : 1);
   const PixelFormat format =
@@ -236,9 +243,6 @@ void weight_gradient(const Convolution& problem, const Threads& all_threads) {
   const Output output(routines, problem, problem.result.rank() - 1);
   const SplitOutput split(routines, output, parts, rows, columns, plan.kernel.sum_type);
   const Images x(problem, problem.lhs, {}), y(problem, problem.rhs, {});
-  const Threads threads =
-      all_threads.for_work(double(problem.result.elements()) * double(plan.pixels + 16) +
-                           16.0 * double(problem.rhs.elements()));
   plan.refine(ceil_div(threads.wanted_tasks() / 2, sets * parts));
   run_tasks(threads, sets * parts * plan.blocks(), [&](TaskQueue& queue) {
     Worker worker(plan, grid, x, y, split.target());
@@ -265,7 +269,7 @@ void weight_gradient(const Convolution& problem, const Threads& all_threads) {
 }
 
 std::string weight_gradient_kernel(const Convolution& problem) {
-  return WeightGradientPlan(problem).kernel.name;
+  return winograd::kernel_name(problem, WeightGradientPlan(problem).kernel);
 }
 
 }  // namespace xdnn::cpu
