@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.20...3.31)
 project(jax_xpu_dnn LANGUAGES CXX)
 
 option(JAX_XPU_DNN_DEVELOP "Make warnings errors, and add the tests' stand-in kernels" OFF)
+option(JAX_XPU_DNN_SYCL "Also build the extension for Intel GPUs" OFF)
 option(JAX_XPU_DNN_CUDA "Also build the extension for NVIDIA GPUs" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -24,17 +25,23 @@ find_package(nanobind CONFIG REQUIRED)
 
 set(WARNINGS -Wall -Wextra $<$<BOOL:${JAX_XPU_DNN_DEVELOP}>:-Werror>)
 
+# What the handlers of every extension share.
+add_library(ffi STATIC csrc/ffi/call.cc csrc/ffi/decode.cc)
+target_include_directories(ffi PUBLIC csrc)
+target_include_directories(ffi SYSTEM PUBLIC "${JAXLIB_DIR}/include")
+target_compile_options(ffi PRIVATE ${WARNINGS})
+
 add_subdirectory(csrc/cpu)
 nanobind_add_module(_cpu STABLE_ABI NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
-  csrc/ffi/call.cc
   csrc/ffi/cpu_handlers.cc
-  csrc/ffi/cpu_module.cc
-  csrc/ffi/decode.cc)
-target_include_directories(_cpu SYSTEM PRIVATE "${JAXLIB_DIR}/include")
+  csrc/ffi/cpu_module.cc)
 target_compile_options(_cpu PRIVATE ${WARNINGS})
-target_link_libraries(_cpu PRIVATE cpu_backend)
+target_link_libraries(_cpu PRIVATE cpu_backend ffi)
 install(TARGETS _cpu LIBRARY DESTINATION jax_xpu_dnn)
 
+if(JAX_XPU_DNN_SYCL)
+  add_subdirectory(csrc/sycl)
+endif()
 if(JAX_XPU_DNN_CUDA)
   add_subdirectory(csrc/cuda)
 endif()

@@ -2,11 +2,16 @@
 PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build/dev
+SYCL_VENV ?= .venv-sycl
+SYCL_BUILD ?= build/sycl
+DPCPP ?= $(SYCL_VENV)/dpcpp
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cc')
+CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+XDIST = -n auto --maxprocesses 8 --dist worksteal
 
 .PHONY: build demo test lint format notebooks test-install bench bench-models clean
+.PHONY: build-sycl test-sycl check-intel-gpus
 
 # The extension lands beside the Python sources, so the checkout imports as it is.
 build: $(BUILD)/build.ninja
@@ -17,7 +22,7 @@ demo: build $(VENV)/examples.group
 	python -m examples.demo
 
 test: build $(VENV)/test.group
-	python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	python -m pytest $(XDIST) $(ARGS)
 
 lint: $(VENV)/lint.group $(VENV)/test.group
 	ruff check .
@@ -42,20 +47,51 @@ bench: build $(VENV)/bench.group
 bench-models: build $(VENV)/bench.group
 	python -m benchmarks.models $(ARGS)
 
+build-sycl: $(SYCL_BUILD)/build.ninja
+	$(SYCL_VENV)/bin/cmake --build $(SYCL_BUILD) --target _sycl
+	$(SYCL_VENV)/bin/cmake --install $(SYCL_BUILD) --prefix . --component sycl
+
+test-sycl: build build-sycl $(SYCL_VENV)/test.group
+	$(SYCL_VENV)/bin/python -m pytest --backends sycl,onednn $(XDIST) $(ARGS)
+
+check-intel-gpus: $(DPCPP)/bin/icpx
+	bash tests/sycl/compile_for_gpus.sh $(abspath $<) build/intel-gpus --no-default-config \
+		--gcc-install-dir=$(dir $(shell $(CXX) -print-libgcc-file-name))
+
 clean:
 	rm -rf build dist jax_xpu_dnn/*.so
 
+# Arguments: the environment and the build folder.
+configure = PATH="$(abspath $1)/bin:$$PATH" cmake -S . -B $2 -G Ninja -DCMAKE_BUILD_TYPE=Release \
+	-DJAX_XPU_DNN_DEVELOP=ON -DPython_EXECUTABLE=$(abspath $1)/bin/python
+
 $(BUILD)/build.ninja: | $(VENV)/build.group
-	cmake -S . -B $(BUILD) -G Ninja -DCMAKE_BUILD_TYPE=Release -DJAX_XPU_DNN_DEVELOP=ON \
-		-DPython_EXECUTABLE=$(abspath $(VENV))/bin/python
+	$(call configure,$(VENV),$(BUILD))
+
+$(SYCL_BUILD)/build.ninja: | $(SYCL_VENV)/sycl.group $(DPCPP)/bin/icpx
+	$(call configure,$(SYCL_VENV),$(SYCL_BUILD)) -DJAX_XPU_DNN_SYCL=ON \
+		-DICPX=$(abspath $(DPCPP))/bin/icpx
+
+$(DPCPP)/bin/icpx:
+	$(if $(shell command -v micromamba),,$(error Intel's compiler comes from conda-forge: install \
+		micromamba, or set DPCPP to a folder that has release 2025.1 as bin/icpx))
+	micromamba create --yes --quiet --prefix $(abspath $(DPCPP)) --override-channels \
+		--channel conda-forge dpcpp_linux-64=2025.1
 
 # One stamp for each dependency group of pyproject.toml. The build group goes first: it pins jaxlib.
-$(VENV)/build.group: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet 'pip>=25.1'
-	$(VENV)/bin/python -m pip install --quiet --group build
+$(VENV)/build.group $(SYCL_VENV)/build.group: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet 'pip>=25.1'
+	$(@D)/bin/python -m pip install --quiet --group build
 	touch $@
 
+define install_group
+$(@D)/bin/python -m pip install --quiet --group build --group $*
+touch $@
+endef
+
 $(VENV)/%.group: $(VENV)/build.group
-	$(VENV)/bin/python -m pip install --quiet --group build --group $*
-	touch $@
+	$(install_group)
+
+$(SYCL_VENV)/%.group: $(SYCL_VENV)/build.group
+	$(install_group)

@@ -7,7 +7,7 @@ import argparse
 import jax
 
 import jax_xpu_dnn
-from jax_xpu_dnn.backends import cpu, selection
+from jax_xpu_dnn.backends import cpu, cuda, selection, sycl
 
 
 def _native() -> str:
@@ -16,6 +16,25 @@ def _native() -> str:
     extension = cpu.extension()
     supported = ", ".join(isa for isa in extension.supported_isas() if isa in cpu.ISAS)
     return f"CPU kernels for {extension.current_isa()} (this processor runs {supported})"
+
+
+def _cuda() -> str:
+    if error := cuda.load_error():
+        return f"unavailable: {error}"
+    kinds = dict.fromkeys(x.device_kind for x in jax.devices() if "NVIDIA" in x.device_kind)
+    return f"native kernels for {', '.join(kinds) or 'NVIDIA GPUs, of which JAX sees none'}"
+
+
+def _sycl() -> dict[str, str]:
+    if error := sycl.load_error():
+        return dict.fromkeys(sycl.BACKENDS, f"unavailable: {error}")
+    chosen, *others = sycl.extension().devices()
+    return {
+        "sycl": "\n".join(
+            [f"our kernels on {chosen}", *(f"{'':<13}not chosen: {x}" for x in others)]
+        ),
+        "onednn": f"oneDNN {sycl.extension().onednn.version()} on the same device",
+    }
 
 
 def main() -> None:
@@ -28,8 +47,9 @@ def main() -> None:
             "jax": f"{jax.__version__} on {jax.default_backend()}",
             "default": selection.requested_backend(),
             "native": _native(),
+            "cuda": _cuda(),
             "xla": "available",
-            **dict.fromkeys(selection.NOT_BUILT, "unavailable: this build has no SYCL extension"),
+            **_sycl(),
         }
     except (ValueError, RuntimeError) as error:
         parser.exit(1, f"error: {error}\n")

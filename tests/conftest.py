@@ -2,11 +2,12 @@
 
 import hypothesis
 import jax
+import numpy as np
 import pytest
 
 import jax_xpu_dnn as xdnn
-from jax_xpu_dnn.backends import cpu
-from tests.harness import Backend
+from jax_xpu_dnn.backends import cpu, sycl
+from tests.harness import F64, Backend
 
 STAND_INS = ("emulated_avx512_vnni", "emulated_avx512_bf16", "emulated_amx")
 
@@ -25,18 +26,64 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
-@pytest.fixture(params=["native", "xla"])
-def backend(request):
-    """Each backend in turn, selected for the whole test. A new backend joins the suite here."""
-    with xdnn.use_backend(request.param):
-        yield Backend(request.param)
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backends",
+        type=lambda names: names.split(","),
+        help="run only the conformance suite, on these backends: for example sycl,onednn",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    named = metafunc.config.getoption("backends")
+    marks = metafunc.definition.iter_markers("parametrize")
+    if "backend" in metafunc.fixturenames and all(mark.args[0] != "backend" for mark in marks):
+        metafunc.parametrize("backend", named or ["native", "xla"], indirect=True)
+    if "native" in metafunc.fixturenames and named:
+        metafunc.parametrize("native", named, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    """With `--backends`, keeps the tests that take one, and the folders of GPU tests."""
+    named = config.getoption("backends")
+
+    def is_wanted(item):
+        if item.path.parent.name == "sycl":
+            return bool({*(named or ())} & {*sycl.BACKENDS})
+        if not named or (item.path.parent.name == "cuda" and "native" in named):
+            return True
+        return any(_parameters(item).get(name) in named for name in ("backend", "native"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+
+
+def _parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def _selected(request):
+    chosen = Backend(getattr(request, "param", "native"))
+    if chosen.has_gpu_kernels:
+        values = jax.tree.leaves(_parameters(request.node))
+        if any(isinstance(value, np.dtype) and value == F64 for value in values):
+            pytest.skip("the GPU kernels have no float64")
+        if mark := request.node.get_closest_marker("cpu_kernels"):
+            pytest.skip(f"only for the CPU kernels: {mark.args[0]}")
+    with xdnn.use_backend(chosen.name):
+        yield chosen
 
 
 @pytest.fixture
-def native():
-    """Our kernels alone."""
-    with xdnn.use_backend("native"):
-        yield Backend("native")
+def backend(request):
+    """Our kernels and XLA in turn, or each of `--backends`, selected for the whole test."""
+    yield from _selected(request)
+
+
+@pytest.fixture
+def native(request):
+    """Our kernels alone, or each of `--backends`."""
+    yield from _selected(request)
 
 
 @pytest.fixture(params=[*cpu.ISAS, *STAND_INS])

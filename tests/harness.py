@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_xpu_dnn as xdnn
-from jax_xpu_dnn.backends import cpu
+from jax_xpu_dnn.backends import cpu, sycl
 from tests import oracle
 
 F32, F64, BF16, F16 = map(np.dtype, (jnp.float32, jnp.float64, jnp.bfloat16, jnp.float16))
@@ -61,6 +61,11 @@ class Backend:
 
     name: str
     isas: tuple[str, ...] = ()
+
+    @property
+    def has_gpu_kernels(self):
+        on_gpu = jax.default_backend() != "cpu"
+        return self.name in sycl.BACKENDS or (self.name == "native" and on_gpu)
 
     def compile(self, function, *args):
         with xdnn.use_backend(self.name):

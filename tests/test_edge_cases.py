@@ -130,7 +130,6 @@ def test_output_padding_gets_the_bias(backend, padding, extra, size):
     )
 
 
-@pytest.mark.parametrize("name", ["native", "xla", "auto"])
 @pytest.mark.parametrize(
     "case",
     [
@@ -142,8 +141,10 @@ def test_output_padding_gets_the_bias(backend, padding, extra, size):
     ],
     ids=lambda case: str(case.padding[0]),
 )
-def test_negative_and_oversized_padding(name, case):
-    check_float_passes(Backend(name), case)
+def test_negative_and_oversized_padding(backend, case):
+    check_float_passes(backend, case)
+    if backend.name == "xla":
+        check_float_passes(Backend("auto"), case)
 
 
 @pytest.mark.parametrize("dtype", [F32, U8], ids=str)

@@ -58,9 +58,16 @@ def test_auto_leaves_only_tiny_operations_to_xla():
 
 
 @pytest.mark.parametrize("name", ["sycl", "onednn"])
-def test_a_backend_that_is_not_built_raises(name):
-    with pytest.raises(RuntimeError, match=name):
-        Backend(name).compile(xdnn.matmul, *randoms((2, 2), (2, 2)))
+def test_a_backend_that_is_not_built_raises_with_the_command_that_builds_it(name):
+    script = """
+import sys
+sys.modules["jax_xpu_dnn._sycl"] = None
+import jax_xpu_dnn as xdnn
+xdnn.matmul([[1.0]], [[1.0]])
+"""
+    error = python("-c", script, JAX_XPU_DNN_BACKEND=name).stderr.splitlines()[-1]
+    assert error.startswith(f"RuntimeError: backend={name!r} cannot run")
+    assert "JAX_XPU_DNN_SYCL=ON" in error
 
 
 def test_info_names_the_best_kernels_and_each_backend():

@@ -61,6 +61,7 @@ OPERATIONS = {
 }
 
 
+@pytest.mark.cpu_kernels("finite differences need float64")
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_both_modes_to_second_order(native, x64, name):
     ours, _, shapes = OPERATIONS[name]
@@ -74,7 +75,7 @@ def test_vmap_over_each_operand_and_axis(backend, name):
     alone = [
         tuple(axis if i == mapped else None for i in range(len(shapes)))
         for mapped, shape in enumerate(shapes)
-        for axis in (range(len(shape) + 1) if backend.name == "native" else [1])
+        for axis in (range(len(shape) + 1) if backend.name != "xla" else [1])
     ]
     choices = [*alone, tuple(i % 2 for i in range(len(shapes)))]
 

@@ -12,7 +12,8 @@ from typing import Any
 import jax
 
 from jax_xpu_dnn import arguments
-from jax_xpu_dnn.problem import Call, Matmul, Pass
+from jax_xpu_dnn.backends import ffi
+from jax_xpu_dnn.problem import Call
 
 ISAS = ("portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16", "amx")
 
@@ -49,20 +50,7 @@ def extension() -> ModuleType:
 
 def kernel_name(call: Call, operands: Sequence[Any]) -> str:
     """The kernel that runs a call on operands of these shapes and types, for people to read."""
-    problem, (lhs, rhs) = call.problem, operands[:2]
-    shape = problem.result_shape(lhs.shape, rhs.shape)
-    if 0 in shape:
-        return "none: the result is empty"
-    types = [(str(x.dtype), x.shape) for x in (lhs, rhs)] + [("float32", shape)]
-    if isinstance(problem, Matmul):
-        name = extension().matmul_kernel(types, problem.lhs, problem.rhs, problem.result)
-    else:
-        geometry = problem.stride, problem.dilation, problem.padding, problem.groups
-        highest = call.precision == jax.lax.Precision.HIGHEST
-        name = extension().convolution_kernel(
-            [*Pass].index(problem.kind), types, *geometry, highest
-        )
-    return f"{name} ({extension().current_isa()})"
+    return f"{ffi.kernel_name(extension(), call, operands)} ({extension().current_isa()})"
 
 
 # A deserialized program calls the handlers without lowering anything.

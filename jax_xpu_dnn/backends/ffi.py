@@ -18,18 +18,37 @@ from jax_xpu_dnn.problem import Call, Matmul, Pass
 
 CONTRACTIONS = (*(kind.value for kind in Pass), "matmul")
 
-_PREFIX = "jax_xpu_dnn_"
+_PREFIXES = {
+    "auto": "jax_xpu_dnn_",
+    "native": "jax_xpu_dnn_",
+    "sycl": "jax_xpu_dnn_sycl_",
+    "onednn": "jax_xpu_dnn_onednn_",
+}
 _FACTORS = "ijklmnopqrstuvwxyz"  # Shardy's names, which go on as z_1, z_2, ...
 
 
 def target_name(call: Call) -> str:
-    return _PREFIX + call.problem.name
+    return _PREFIXES[call.backend] + call.problem.name
+
+
+def kernel_name(extension: Any, call: Call, operands: Sequence[Any]) -> str:
+    """Asks an extension which of its kernels runs a call on operands of these shapes and types."""
+    problem, (lhs, rhs, *zero_points) = call.problem, operands[: call.first_step_operand]
+    result = jax.ShapeDtypeStruct(problem.result_shape(lhs.shape, rhs.shape), call.out_dtype)
+    if 0 in result.shape:
+        return "none: the result is empty"
+    types = [(str(x.dtype), x.shape) for x in (lhs, rhs, result, *zero_points)]
+    if isinstance(problem, Matmul):
+        return str(extension.matmul_kernel(types, problem.lhs, problem.rhs, problem.result))
+    geometry = problem.stride, problem.dilation, problem.padding, problem.groups
+    highest = call.precision == lax.Precision.HIGHEST
+    return str(extension.convolution_kernel([*Pass].index(problem.kind), types, *geometry, highest))
 
 
 def _integers(values: Sequence[int]) -> np.ndarray[Any, Any]:
     if any(map(jax.export.is_symbolic_dim, values)):
         raise ValueError(
-            f"backend='native' cannot run an operation whose padding or dropout numbering, "
+            f"a named backend cannot run an operation whose padding or dropout numbering, "
             f"{tuple(values)}, depends on a symbolic size: export it under 'auto'"
         )
     return np.array(values, np.int64)
@@ -96,5 +115,6 @@ def lower(
 
 
 # At import, because a deserialized program is partitioned without being lowered.
-for _name in CONTRACTIONS:
-    jax.ffi.register_ffi_target_as_batch_partitionable(_PREFIX + _name)
+for _prefix in set(_PREFIXES.values()):
+    for _name in CONTRACTIONS:
+        jax.ffi.register_ffi_target_as_batch_partitionable(_prefix + _name)

@@ -6,17 +6,17 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 
 from jax_xpu_dnn import arguments
-from jax_xpu_dnn.backends import cpu
+from jax_xpu_dnn.backends import cpu, cuda, sycl
 from jax_xpu_dnn.problem import Call, Convolution, Matmul
 
 BACKENDS = ("auto", "native", "xla", "sycl", "onednn")
-NOT_BUILT = ("sycl", "onednn")
+PLATFORMS = ("cpu", "cuda", "oneapi")  # Each has its own lowering rule.
 MAX_SPATIAL_AXES = 3
 
 # Below these counts of multiply-adds a custom call costs more than it saves, above all inside a
@@ -39,8 +39,8 @@ def use_backend(name: str) -> contextlib.AbstractContextManager[None]:
 
 def requested_backend() -> str:
     name = _requested.value or arguments.choice("JAX_XPU_DNN_BACKEND", _DEFAULT, BACKENDS)
-    if name in NOT_BUILT:
-        raise RuntimeError(f"backend={name!r} cannot run: this build has no SYCL extension")
+    if name in sycl.BACKENDS and (error := sycl.load_error()):
+        raise RuntimeError(f"backend={name!r} cannot run: {error}")
     return name
 
 
@@ -49,6 +49,23 @@ def require_fallback(reason: str) -> None:
     backend = requested_backend()
     if backend not in ("auto", "xla"):
         raise ValueError(f"backend={backend!r} cannot run this operation: {reason}")
+
+
+class Kernels(Protocol):
+    """A module that stands for one compiled extension."""
+
+    def load_error(self) -> str | None: ...
+
+    def kernel_name(self, call: Call, operands: Sequence[Any]) -> str: ...
+
+
+# By backend and platform.
+KERNELS: dict[tuple[str, str], Kernels] = {
+    ("native", "cpu"): cpu,
+    ("native", "cuda"): cuda,
+    ("native", "oneapi"): sycl,
+    **{(name, platform): sycl for name in sycl.BACKENDS for platform in ("cpu", "oneapi")},
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,15 +93,22 @@ def beyond_limits(call: Call, operands: Sequence[Any]) -> str | None:
     return None
 
 
-def _unavailable(platform: str) -> str | None:
-    if platform != "cpu":
-        return f"this build has no kernels for the platform {platform!r}"
-    return cpu.load_error()
+def _obstacle(backend: str, call: Call, operands: Sequence[Any], platform: str) -> str | None:
+    """Why a backend cannot run a call on a platform, if it cannot."""
+    kernels = KERNELS.get((backend, platform))
+    if kernels is None:
+        return f"it has no kernels for the platform {platform!r}"
+    types = (call.out_dtype, *(x.dtype for x in operands))
+    if kernels is not cpu and np.dtype(np.float64) in types:
+        return "the GPU kernels have no float64; cast to float32, or use 'auto'"
+    return beyond_limits(call, operands) or kernels.load_error()
 
 
 def _left_to_xla(call: Call, operands: Sequence[Any], target: Target) -> str | None:
     if target.exporting:
         return "an exported program must be portable"
+    if target.platform == "cuda":
+        return cuda.left_to_xla(call, operands)
     problem, (lhs, rhs) = call.problem, operands[:2]
     plain = lhs.dtype == rhs.dtype == np.float32
     if isinstance(problem, Matmul):
@@ -104,10 +128,14 @@ def decide(call: Call, operands: Sequence[Any], target: Target) -> Decision:
     """Resolves `call.backend` from shapes and types alone. A named backend runs or raises."""
     if call.backend == "xla":
         return Decision("xla", "requested")
-    obstacle = beyond_limits(call, operands) or _unavailable(target.platform)
     if call.backend != "auto":
-        if obstacle:
+        if obstacle := _obstacle(call.backend, call, operands, target.platform):
             raise ValueError(f"backend={call.backend!r} cannot run {call.problem.name}: {obstacle}")
         return Decision(call.backend, "requested")
+    if target.platform == "oneapi":
+        return Decision("xla", "our kernels have not been measured on an Intel GPU")
+    if target.platform == "cuda" and not target.exporting:
+        cuda.warn_if_unusable()
+    obstacle = _obstacle("native", call, operands, target.platform)
     reason = obstacle or _left_to_xla(call, operands, target)
     return Decision("xla", reason) if reason else Decision("native", "our kernels suit it")

@@ -101,8 +101,10 @@ class _Chain:
     def append(self, step: Step, *operands: jax.Array) -> None:
         """Takes operands that are already canonical."""
         self.steps.append(step)
+        # GPUs have no f64, and an f32 epilogue would round such an operand anyway.
         self.operands += [
-            x if x.dtype in _STORED_TYPES else x.astype(self._real_type) for x in operands
+            x if x.dtype in _STORED_TYPES and x.dtype != np.float64 else x.astype(self._real_type)
+            for x in operands
         ]
 
     def broadcast(self, name: str, value: Any) -> jax.Array:

@@ -10,7 +10,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from jax_xpu_dnn.backends import selection, xla
+from jax_xpu_dnn.backends import cuda, selection, xla, xla_on_cuda
 from jax_xpu_dnn.primitives import automatic_sharding, tapwise
 from jax_xpu_dnn.primitives.vectorize import batch_call
 from jax_xpu_dnn.problem import Call
@@ -26,7 +26,7 @@ def _lower(platform: str | None, ctx: mlir.LoweringRuleContext, *args: Any, **pa
     call = Call(**params)
     module = ctx.module_context
     target = selection.Target(
-        platform=platform or next(name for name in module.platforms if name != "cpu"),
+        platform=platform or next(x for x in module.platforms if x not in selection.PLATFORMS),
         devices=getattr(module.axis_context, "num_devices", 1),
         exporting=module.lowering_parameters.for_export,
     )
@@ -34,8 +34,12 @@ def _lower(platform: str | None, ctx: mlir.LoweringRuleContext, *args: Any, **pa
     # On an explicit mesh, what is sharded has become a `shard_map`, and the rest stays whole.
     devices = 1 if any(x.sharding.mesh.explicit_axes for x in operands) else target.devices
     if selection.decide(call, operands, target).backend != "xla":
+        if platform == "cuda" and target.devices == 1 and not target.exporting:
+            return cuda.lower(ctx, args, call)
         return automatic_sharding.lower(ctx, args, call, devices)
-    form = tapwise if devices > 1 and tapwise.applies(call, operands) else xla
+    form = xla_on_cuda if platform == "cuda" else xla
+    if devices > 1 and tapwise.applies(call, operands):
+        form = tapwise
     return mlir.lower_fun(functools.partial(form.evaluate, call))(ctx, *args)
 
 
@@ -62,6 +66,6 @@ def define(name: str, bind: Callable[..., Any], *, multiple_results: bool) -> Pr
     primitive.def_abstract_eval(abstract_eval)
     primitive.def_impl(run_eagerly)
     batching.primitive_batchers[primitive] = batch
-    mlir.register_lowering(primitive, functools.partial(_lower, None))
-    mlir.register_lowering(primitive, functools.partial(_lower, "cpu"), platform="cpu")
+    for platform in (None, *selection.PLATFORMS):
+        mlir.register_lowering(primitive, functools.partial(_lower, platform), platform=platform)
     return primitive

@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.extend import backend
 from jax.extend.core import JaxprEqn
 
-from jax_xpu_dnn.backends import cpu, selection
+from jax_xpu_dnn.backends import selection
 from jax_xpu_dnn.problem import Matmul, Shape
 from jax_xpu_dnn.transform import contractions, rewrite
 from jax_xpu_dnn.transform.graph import aval, nested
@@ -59,15 +60,16 @@ class Report(list[Record]):
 
 def _target(arrays: Sequence[Any]) -> selection.Target:
     """Where `jit` would run a program of these arguments."""
-    platform, devices = jax.default_backend(), jax.sharding.get_abstract_mesh().size
+    client, devices = backend.get_backend(), jax.sharding.get_abstract_mesh().size
     for array in arrays:
         sharding = None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
         if sharding is not None:
             devices = max(devices, sharding.num_devices)
         if sharding is not None and isinstance(array, jax.Array):
-            platform = next(iter(sharding.device_set)).platform
-    # JAX calls both CUDA and ROCm devices "gpu", but lowers for them by those names.
-    return selection.Target("cuda" if platform == "gpu" else platform, max(devices, 1))
+            client = next(iter(sharding.device_set)).client
+    # JAX calls CUDA, ROCm and oneAPI devices all "gpu", but lowers for them by their own names.
+    names = (name for name, known in backend.backends().items() if known is client)
+    return selection.Target(next(names, client.platform), max(devices, 1))
 
 
 def _record(path: Sequence[JaxprEqn], target: selection.Target) -> Record | None:
@@ -88,7 +90,7 @@ def _record(path: Sequence[JaxprEqn], target: selection.Target) -> Record | None
         target = dataclasses.replace(target, devices=math.prod(automatic))
     decision = selection.decide(call, operands, target)
     if decision.backend != "xla":
-        kernel = cpu.kernel_name(call, operands)
+        kernel = selection.KERNELS[decision.backend, target.platform].kernel_name(call, operands)
     else:
         kernel = (
             "lax.dot_general" if isinstance(call.problem, Matmul) else "lax.conv_general_dilated"

@@ -76,7 +76,7 @@ def test_bad_arguments():
 
 def test_a_named_backend_raises_where_auto_falls_back():
     a = jnp.eye(3, dtype=np.complex64) * 1j
-    with pytest.raises(ValueError, match=r"backend='native' cannot run.*complex64"):
+    with pytest.raises(ValueError, match=r"backend='\w+' cannot run.*complex64"):
         xdnn.accelerate(jnp.matmul)(a, a)
     with xdnn.use_backend("auto"):
         assert_same(xdnn.accelerate(jnp.matmul)(a, a), a @ a)

@@ -1,0 +1,55 @@
+#include "sycl/library.h"
+
+#include "gpu/operations.h"
+#include "sycl/host_queue.h"
+#include "sycl/leaves.h"
+#include "sycl/onednn.h"
+
+namespace xdnn::xpu {
+namespace {
+
+void enqueue(Backend backend, const Problem& problem, void* queue, const Allocate& allocate) {
+  gpu::Stream stream(static_cast<sycl::queue*>(queue), allocate);
+  if (backend == Backend::kOneDnn && onednn::run(problem, stream)) return;
+  const auto tiles = gpu::device_tiles(stream.native()->get_device());
+  std::visit([&](const auto& own) { gpu::run(own, stream, tiles); }, problem);
+}
+
+void run_from_host(Backend backend, const Problem& problem) {
+  Problem staged = problem;
+  HostQueue::get().run(std::visit([](Contraction& own) { return std::ref(own); }, staged),
+                       [&](sycl::queue& queue, const Allocate& allocate) {
+                         enqueue(backend, staged, &queue, allocate);
+                       });
+}
+
+std::string kernel_name(Backend backend, const Problem& problem) {
+  sycl::queue& queue = HostQueue::get().queue();
+  const auto tiles = gpu::device_tiles(queue.get_device());
+  const std::string ours =
+      std::visit([&](const auto& own) { return gpu::kernel_name(own, tiles); }, problem);
+  if (backend == Backend::kSycl) return ours;
+  const auto theirs = onednn::kernel_name(problem, queue);
+  if (const auto* name = std::get_if<std::string>(&theirs)) return *name;
+  return ours + " (ours: oneDNN has " + std::get<onednn::Obstacle>(theirs) + ")";
+}
+
+}  // namespace
+}  // namespace xdnn::xpu
+
+using namespace xdnn::xpu;
+
+const Library xdnn_sycl_library = {
+    .enqueue = enqueue,
+    .run_from_host = run_from_host,
+    .kernel_name = kernel_name,
+    .devices = [] { return HostQueue::get().devices(); },
+    .onednn_version = onednn::version,
+    .force_staging = [](bool forced) { return HostQueue::get().force_staging(forced); },
+    .trust_integer_kernels = onednn::trust_integer_kernels,
+#ifdef XDNN_STAND_INS
+    .use_xmx_stand_in = xdnn::gpu::use_xmx_stand_in,
+#else
+    .use_xmx_stand_in = nullptr,
+#endif
+};

@@ -1,0 +1,48 @@
+// What the library of SYCL code offers the handlers. They load it on first use, so that importing
+// the package neither needs nor starts Intel's runtime. No SYCL type appears here.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "common/problem.h"
+
+namespace xdnn::xpu {
+
+using Problem = std::variant<Convolution, Matmul>;
+
+inline const Contraction& contraction(const Problem& problem) {
+  return std::visit([](const Contraction& own) { return std::cref(own); }, problem);
+}
+
+enum class Backend { kSycl, kOneDnn };
+
+// oneDNN's kernels expect more than ours do.
+inline constexpr Index kScratchAlignment = 256;
+
+// Gives device memory, aligned to kScratchAlignment, that outlives the work being enqueued.
+using Allocate = std::function<Byte*(Index bytes)>;
+
+// Any thread may call any of these. Errors are exceptions.
+struct Library {
+  // For arrays on the device of `queue`, an in-order sycl::queue. Never waits.
+  void (*enqueue)(Backend, const Problem&, void* queue, const Allocate&);
+  // For arrays in host memory. Returns when the result is there.
+  void (*run_from_host)(Backend, const Problem&);
+  std::string (*kernel_name)(Backend, const Problem&);
+  // The first one serves `run_from_host`.
+  std::vector<std::string> (*devices)();
+  std::string (*onednn_version)();
+  // For tests: copy the arrays even if the device can read host memory. Gives the bytes copied.
+  Index (*force_staging)(bool);
+  // For tests: use oneDNN's 8-bit kernels even on a processor where they saturate.
+  void (*trust_integer_kernels)(bool);
+  // For tests: see sycl/leaves.h. Null unless this is a development build.
+  void (*use_xmx_stand_in)(int lanes);
+};
+
+}  // namespace xdnn::xpu
+
+extern "C" __attribute__((visibility("default"))) const xdnn::xpu::Library xdnn_sycl_library;
