@@ -52,8 +52,9 @@ struct Digits {
 
   // Advances `place` by the low digits of `index`, and leaves the others there.
   XDNN_DEVICE void take(Index& index, Place& place) const {
+    const Digit* table = global(digits);
 #pragma unroll 1
-    for (int i = 0; i < length; ++i) place.advance(digits[i].step, digits[i].size.take(index));
+    for (int i = 0; i < length; ++i) place.advance(table[i].step, table[i].size.take(index));
   }
 
   XDNN_DEVICE Place at(Index index, Place place = {}) const {

@@ -27,7 +27,7 @@ struct StepOperand {
     Index total = column * column_stride;
 #pragma unroll 1
     for (int i = 0; i < axis_count; ++i) {
-      const RowAxis axis = axes[i];
+      const RowAxis axis = global(axes)[i];
       const Index position = axis.divisor == 1 ? row : row / axis.divisor;
       total += (axis.size ? position % axis.size : position) * axis.stride;
     }
@@ -74,12 +74,15 @@ XDNN_DEVICE_CALL Float4 gather_call(const Byte* data, DType type, Index index, I
 }
 
 XDNN_DEVICE_CALL Float4 fetch(const StepOperand* operand, Index row, Index column, int count) {
+  operand = global(operand);
   return gather(operand->data, operand->type, operand->offset(row, column), operand->column_stride,
                 count);
 }
 
 XDNN_DEVICE_CALL std::uint32_t fetch_word(const StepOperand* operand, Index row, Index column) {
-  return reinterpret_cast<const std::uint32_t*>(operand->data)[operand->offset(row, column)];
+  operand = global(operand);
+  return reinterpret_cast<const std::uint32_t*>(
+      global(operand->data))[operand->offset(row, column)];
 }
 
 XDNN_DEVICE Float4 drop_out(const StepOperand* operands, Index row, Index column, Float4 v,
@@ -122,8 +125,8 @@ XDNN_DEVICE Float4 drop_out(const StepOperand* operands, Index row, Index column
 
 XDNN_DEVICE_CALL Float4 run_steps(const ProgramStep* step, const ProgramStep* end, Index row,
                                   Index column, Float4 v, int count) {
-  for (; step != end; ++step) {
-    const StepOperand* operand = step->operands;
+  for (step = global(step); step != end; ++step) {
+    const StepOperand* operand = global(step->operands);
     Float4 a = {}, b = {};
     if (step->operand_count > 0) a = fetch(operand++, row, column, count);
     if (step->quantized) {
@@ -195,7 +198,7 @@ struct Epilogue {
 
   XDNN_DEVICE void store_integer(Index row, Index column, std::int64_t sum) const {
     if (!wraps()) return store(row, column, float(sum));
-    reinterpret_cast<std::int32_t*>(result)[row * columns + column] = std::int32_t(sum);
+    reinterpret_cast<std::int32_t*>(global(result))[row * columns + column] = std::int32_t(sum);
   }
 };
 

@@ -32,7 +32,7 @@ struct Output {
   XDNN_DEVICE void store(Index part, Index index, Pack<Sum, 4> sums, int count) const {
     constexpr bool kInteger = std::is_integral_v<Sum>;
     if (partial_sums || (kInteger && epilogue.wraps())) {
-      Sum* target = reinterpret_cast<Sum*>(partial_sums ? partial_sums : epilogue.result) +
+      Sum* target = reinterpret_cast<Sum*>(global(partial_sums ? partial_sums : epilogue.result)) +
                     part * elements + index;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {

@@ -152,24 +152,27 @@ XDNN_DEVICE void store4(T* target, Float4 v) {
                                             narrow<T>(v[3])};
 }
 
-// The same for a type that is known only at run time. Indices count elements.
+// The same in global memory, for a type that is known only at run time. Indices count elements.
 XDNN_DEVICE float load(const Byte* data, DType type, Index index) {
-  return with_type(
-      type, [=](auto x) { return widen(reinterpret_cast<const decltype(x)*>(data)[index]); });
+  return with_type(type, [=](auto x) {
+    return widen(reinterpret_cast<const decltype(x)*>(global(data))[index]);
+  });
 }
 
 XDNN_DEVICE Float4 load4(const Byte* data, DType type, Index index) {
-  return with_type(
-      type, [=](auto x) { return load4(reinterpret_cast<const decltype(x)*>(data) + index); });
+  return with_type(type, [=](auto x) {
+    return load4(reinterpret_cast<const decltype(x)*>(global(data)) + index);
+  });
 }
 
 XDNN_DEVICE void store(Byte* data, DType type, Index index, float v) {
-  with_type(type,
-            [=](auto x) { reinterpret_cast<decltype(x)*>(data)[index] = narrow<decltype(x)>(v); });
+  with_type(type, [=](auto x) {
+    reinterpret_cast<decltype(x)*>(global(data))[index] = narrow<decltype(x)>(v);
+  });
 }
 
 XDNN_DEVICE void store4(Byte* data, DType type, Index index, Float4 v) {
-  with_type(type, [=](auto x) { store4(reinterpret_cast<decltype(x)*>(data) + index, v); });
+  with_type(type, [=](auto x) { store4(reinterpret_cast<decltype(x)*>(global(data)) + index, v); });
 }
 
 }  // namespace xdnn::gpu

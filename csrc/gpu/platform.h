@@ -60,6 +60,11 @@ XDNN_DEVICE std::uint64_t multiply_high(std::uint64_t a, std::uint64_t b) {
   return __umul64hi(a, b);
 }
 
+template <class T>
+XDNN_DEVICE T* global(T* address) {
+  return address;
+}
+
 inline void check(cudaError_t status) {
   if (status != cudaSuccess)
     throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
@@ -97,10 +102,11 @@ class Item {
   XDNN_DEVICE void barrier() const { sycl::group_barrier(item_.get_group()); }
   XDNN_DEVICE sycl::sub_group sub_group() const { return item_.get_sub_group(); }
 
-  // The group's local memory, aligned to 16 bytes.
+  // The group's local memory. A type aligned to more than 16 bytes needs the difference as slack.
   template <class T>
   XDNN_DEVICE T* local() const {
-    return static_cast<T*>(local_);
+    const auto slack = alignof(T) > 16 ? -reinterpret_cast<std::uintptr_t>(local_) % alignof(T) : 0;
+    return reinterpret_cast<T*>(static_cast<Byte*>(local_) + slack);
   }
 
  private:
@@ -110,6 +116,13 @@ class Item {
 
 XDNN_DEVICE std::uint64_t multiply_high(std::uint64_t a, std::uint64_t b) {
   return sycl::mul_hi(a, b);
+}
+
+// Says that an address is in global memory. Without it, an Intel GPU tests every access for that.
+template <class T>
+XDNN_DEVICE T* global(T* address) {
+  constexpr auto kSpace = sycl::access::address_space::global_space;
+  return sycl::ext::oneapi::experimental::static_address_cast<kSpace>(address).get_raw();
 }
 
 template <class Kernel>

@@ -18,8 +18,14 @@ constexpr int kStrip = 4;
 struct Arrangement {
   Axis lane, strip, tap;  // A line is one run along `tap`, the fastest axis in depth.
   Axes other_lanes, other_rows, lines;
+  Place origin;
+  std::array<Index, kSpatialAxes> limits;
 
-  explicit Arrangement(const Product& product) : other_rows(product.rows), lines(product.depth) {
+  explicit Arrangement(const Product& product)
+      : other_rows(product.rows),
+        lines(product.depth),
+        origin(product.origin),
+        limits(std::to_array(product.limits)) {
     for (const Axes* axes : {&product.columns, &product.batch}) {
       for (const Axis& axis : *axes) append(other_lanes, axis);
     }
@@ -34,6 +40,17 @@ struct Arrangement {
       if (own >= 0 && other >= 0 && own != other) return 0;
       return smaller(axis.size, 3) + 3 * slides(axis, tap);
     });
+    make_first(std::max({strip.padded_axis(), tap.padded_axis(), 0}));
+  }
+
+  // Renumbers the padded axes, so that lines run along the first.
+  void make_first(int padded_axis) {
+    const auto renumber = [=](auto& values) { std::swap(values[0], values[padded_axis]); };
+    for (Axes* axes : {&other_rows, &lines}) {
+      for (Axis& axis : *axes) renumber(axis.step.position);
+    }
+    for (Place* place : {&strip.step, &tap.step, &origin}) renumber(place->position);
+    renumber(limits);
   }
 
   static bool slides(const Axis& strip, const Axis& tap) {
@@ -65,9 +82,6 @@ struct StripTask {
   Place origin;
   Index limits[kSpatialAxes];
   Index threads, depth, part_depth;
-  // The padded axis that a line runs along, and the steps on it.
-  int line_axis;
-  Index line_limit, strip_advance, tap_advance;
   bool slides, result_quads;
 };
 
@@ -82,7 +96,7 @@ struct AnyReader {
     if (factor.zero) {
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        v[i] -= float(factor.zero[zero_offset + (i < lanes ? i : 0) * zero_stride]);
+        v[i] -= float(global(factor.zero)[zero_offset + (i < lanes ? i : 0) * zero_stride]);
     }
     return v;
   }
@@ -94,7 +108,7 @@ struct QuadReader {
   const Factor& factor;
 
   XDNN_DEVICE Float4 operator()(Index offset, Index) const {
-    return load4(reinterpret_cast<const T*>(factor.data) + offset);
+    return load4(reinterpret_cast<const T*>(global(factor.data)) + offset);
   }
 };
 
@@ -145,27 +159,22 @@ struct Strips : StripTask {
       left -= length;
       Place place = lines.at(line, corner);
       place.advance(tap.step, first_tap);
-      bool real = true;
-      Index position = 0;
-#pragma unroll
-      for (int axis = 0; axis < kSpatialAxes; ++axis) {
-        if (axis == line_axis) position = place.position[axis];
-        real &= axis == line_axis || is_within(place.position[axis], limits[axis]);
-      }
-      if (real) add_line(sums, place, position, length, rows, lhs, rhs);
+      if (is_within(place.position[1], limits[1]) && is_within(place.position[2], limits[2]))
+        add_line(sums, place, length, rows, lhs, rhs);
     }
   }
 
   template <class Reader>
-  XDNN_DEVICE void add_line(Quad (&sums)[kStrip], Place place, Index position, Index length,
-                            int rows, Reader lhs, Reader rhs) const {
+  XDNN_DEVICE void add_line(Quad (&sums)[kStrip], Place place, Index length, int rows, Reader lhs,
+                            Reader rhs) const {
     Float4 window[kStrip] = {};
 #pragma unroll 1
     for (Index t = 0; t < length; ++t) {
       // A sliding window also holds what the strip's real rows need later.
       const Index needed = slides ? rows + length - 1 - t : rows;
       const auto read = [&](int row) {
-        return row < needed && is_within(position + row * strip_advance, line_limit)
+        return row < needed &&
+                       is_within(place.position[0] + row * strip.step.position[0], limits[0])
                    ? lhs(place.lhs + row * strip.step.lhs,
                          place.lhs_zero + row * strip.step.lhs_zero)
                    : Float4{};
@@ -179,7 +188,8 @@ struct Strips : StripTask {
 #pragma unroll
       for (int i = 0; i < 4 * kStrip; ++i)
         sums[i / 4][i % 4] += Sum(window[i / 4][i % 4]) * Sum(b[i % 4]);
-      place.lhs += tap.step.lhs, place.rhs += tap.step.rhs, position += tap_advance;
+      place.lhs += tap.step.lhs, place.rhs += tap.step.rhs;
+      place.position[0] += tap.step.position[0];
     }
   }
 };
@@ -201,7 +211,6 @@ StripWork strip_work(const Product& product) {
 void run_strips(const Product& product, const Operands& operands, Stream& stream) {
   const Arrangement axes(product);
   const auto digits = upload_digits({&axes.other_lanes, &axes.other_rows, &axes.lines}, stream);
-  const int line_axis = std::max({axes.strip.padded_axis(), axes.tap.padded_axis(), 0});
   const StripTask task = {.operands = operands,
                           .lane = axes.lane,
                           .strip = axes.strip,
@@ -212,15 +221,11 @@ void run_strips(const Product& product, const Operands& operands, Stream& stream
                           .other_lanes = digits[0],
                           .other_rows = digits[1],
                           .lines = digits[2],
-                          .origin = product.origin,
-                          .limits = {product.limits[0], product.limits[1], product.limits[2]},
+                          .origin = axes.origin,
+                          .limits = {axes.limits[0], axes.limits[1], axes.limits[2]},
                           .threads = axes.threads() * operands.parts,
                           .depth = count(product.depth),
                           .part_depth = ceil_div(count(product.depth), operands.parts),
-                          .line_axis = line_axis,
-                          .line_limit = product.limits[line_axis],
-                          .strip_advance = axes.strip.step.position[line_axis],
-                          .tap_advance = axes.tap.step.position[line_axis],
                           .slides = Arrangement::slides(axes.strip, axes.tap),
                           .result_quads = operands.output.takes_quads(axes.lane)};
 

@@ -1,6 +1,7 @@
 // The tile loop's set-up, and the leaves that every device runs.
 #include "gpu/tiles.h"
 
+#include <algorithm>
 #include <cstdlib>
 
 namespace xdnn::gpu {
@@ -78,8 +79,13 @@ Walk choose_walk(const Product& product, const Axes& lines, const Factor& factor
   };
   const bool along_depth = distance(product.depth) <= distance(lines);
   const Axes& axes = along_depth ? product.depth : lines;
-  return {along_depth, !axes.empty() && has_aligned_quads(product, axes[0], factor, member),
-          member == &Place::lhs && product.padded};
+  const bool quads = !axes.empty() && has_aligned_quads(product, axes[0], factor, member);
+  Walk walk = {along_depth, !quads ? 1 : axes[0].size % 16 == 0 ? 16 : 4, false, {1, 1, 1}};
+  if (member == &Place::lhs) {
+    walk.padded = product.padded;
+    std::ranges::copy(product.limits, walk.limits);
+  }
+  return walk;
 }
 
 }  // namespace
@@ -88,7 +94,6 @@ TileTask::TileTask(const Product& product, const Operands& operands, int tile_ro
                    int tile_columns, int tile_depth, Stream& stream)
     : operands(operands),
       origin(product.origin),
-      limits{product.limits[0], product.limits[1], product.limits[2]},
       row_tiles(ceil_div(count(product.rows), tile_rows)),
       column_tiles(ceil_div(count(product.columns), tile_columns)),
       parts(operands.parts),

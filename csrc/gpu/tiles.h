@@ -1,10 +1,6 @@
 // The tile loop. A work-group owns a tile of a product, and walks along the depth: it copies a
 // panel of each factor to local memory, and lets a leaf multiply the two.
 //
-// Tables in local memory say where each row, column and step in depth lies, so one loader serves
-// matrices in any order and all three passes of a convolution. It gives values less their zero
-// point, and 0 for padding and beyond each edge of both panels, so no NaN is spread.
-//
 // A leaf has:
 //   kThreads, kRows, kColumns, kDepth   the work-group and its tile; the sizes are multiples of 4
 //   Sum                                 float or int32_t
@@ -15,33 +11,14 @@
 //   drain(store)                        calls `store(row, column, four sums)` over the tile
 #pragma once
 
-#include "gpu/kernels.h"
+#include "gpu/loader.h"
 
 namespace xdnn::gpu {
-
-// A position that fails every test against a limit, alone or added to another.
-inline constexpr Index kOutside = -(Index{1} << 60);
-
-// What one index adds to the offset and the position of a factor's element.
-struct Reach {
-  Index offset, position[kSpatialAxes];
-};
-
-struct Line : Reach {
-  Index result;
-  float zero;
-};
-
-// How a factor's panel is read: which way neighbouring work-items go, and whether in fours.
-struct Walk {
-  bool along_depth, quads, padded;
-};
 
 struct TileTask {
   Operands operands;
   Digits batch, rows, columns, depth;
   Place origin;
-  Index limits[kSpatialAxes];
   Divisor row_tiles, column_tiles, parts;
   Index part_depth;
   Walk lhs_walk, rhs_walk;
@@ -81,12 +58,14 @@ struct TileLoop {
     locate_lines(item, memory, task.batch.at(batch, task.origin), first_row, first_column);
     locate_depth(item, memory, first, end);
     synchronize(item);
+    const Loader<kThreads, kRows, kDepth> lhs = {task.operands.lhs, task.lhs_walk, rows,
+                                                 memory.lhs_depth};
+    const Loader<kThreads, kColumns, kDepth> rhs = {task.operands.rhs, task.rhs_walk, columns,
+                                                    memory.rhs_depth};
     Leaf leaf(item, memory.leaf, memory.lines, task.operands);
     for (Index k = first; k < end; k += kDepth) {
-      load_panel<kRows>(item, memory.leaf.lhs, task.operands.lhs, task.lhs_walk, rows,
-                        memory.lhs_depth, task.limits[0]);
-      load_panel<kColumns>(item, memory.leaf.rhs, task.operands.rhs, task.rhs_walk, columns,
-                           memory.rhs_depth, 1);
+      lhs.copy(item, memory.leaf.lhs);
+      rhs.copy(item, memory.leaf.rhs);
       synchronize(item);
       locate_depth(item, memory, k + kDepth, end);
       leaf.multiply();
@@ -116,7 +95,7 @@ struct TileLoop {
   }
 
   static XDNN_DEVICE float zero_point(const Factor& factor, Index offset, bool real) {
-    return factor.zero && real ? float(factor.zero[offset]) : 0;
+    return factor.zero && real ? float(global(factor.zero)[offset]) : 0;
   }
 
   XDNN_DEVICE void locate_lines(Item item, Memory& memory, const Place& corner, Index first_row,
@@ -142,56 +121,13 @@ struct TileLoop {
       memory.rhs_depth[i] = rhs_reach(place, first + i < end);
     }
   }
-
-  template <int kLines, class Panel>
-  XDNN_DEVICE void load_panel(Item item, Panel& panel, const Factor& factor, Walk walk,
-                              const Line* lines, const Reach* depth, Index first_limit) const {
-    const auto is_real = [&](int line, int k) {
-      const auto within = [&](int axis, Index limit) {
-        return is_within(lines[line].position[axis] + depth[k].position[axis], limit);
-      };
-      return within(0, first_limit) &&
-             (!walk.padded || (within(1, task.limits[1]) && within(2, task.limits[2])));
-    };
-    // Copies the four elements from (line, k) on, along the depth or across the lines.
-    const auto copy_quad = [&](int line, int k, int line_step, int k_step) {
-      Float4 v = {};
-      if (is_real(line, k)) {
-        v = load4(factor.data, factor.type, lines[line].offset + depth[k].offset);
-        if (factor.zero) {
-#pragma unroll
-          for (int i = 0; i < 4; ++i) v[i] -= lines[line + i * line_step].zero;
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < 4; ++i) panel.put(line + i * line_step, k + i * k_step, v[i]);
-    };
-
-    if (walk.quads && walk.along_depth) {
-#pragma unroll 1
-      for (unsigned i = 4 * item.thread(); i < kLines * kDepth; i += 4 * kThreads)
-        copy_quad(i / kDepth, i % kDepth, 0, 1);
-    } else if (walk.quads) {
-#pragma unroll 1
-      for (unsigned i = 4 * item.thread(); i < kLines * kDepth; i += 4 * kThreads)
-        copy_quad(i % kLines, i / kLines, 1, 0);
-    } else {
-#pragma unroll 1
-      for (unsigned i = item.thread(); i < kLines * kDepth; i += kThreads) {
-        const int line = walk.along_depth ? i / kDepth : i % kLines;
-        const int k = walk.along_depth ? i % kDepth : i / kLines;
-        const Index offset = lines[line].offset + depth[k].offset;
-        panel.put(line, k,
-                  is_real(line, k) ? load(factor.data, factor.type, offset) - lines[line].zero : 0);
-      }
-    }
-  }
 };
 
 template <class Leaf>
 void run_tiles(const Product& product, const Operands& operands, Stream& stream) {
   const TileTask task(product, operands, Leaf::kRows, Leaf::kColumns, Leaf::kDepth, stream);
-  stream.launch(TileLoop<Leaf>{task}, task.groups(), sizeof(typename TileLoop<Leaf>::Memory));
+  using Memory = typename TileLoop<Leaf>::Memory;
+  stream.launch(TileLoop<Leaf>{task}, task.groups(), sizeof(Memory) + alignof(Memory));
 }
 
 // `Leaf::takes(lhs, rhs)` says which types it multiplies.

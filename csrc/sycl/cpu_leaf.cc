@@ -11,45 +11,49 @@ namespace {
 class CpuLeaf {
   // Twelve of AVX2's sixteen registers hold sums.
   static constexpr int kBlockRows = 6, kWidth = 16;
-  using Vector = float __attribute__((ext_vector_type(kWidth), aligned(16)));
+  using Vector = float __attribute__((ext_vector_type(kWidth)));
 
  public:
   using Sum = float;
-  static constexpr int kThreads = 1, kRows = 132, kColumns = 256, kDepth = 64;
+  static constexpr int kThreads = 1, kRows = 128, kColumns = 256, kDepth = 64;
+  // The last block ends in rows that stay 0.
+  static constexpr int kStoredRows = round_up(kRows, kBlockRows);
 
   struct Memory {
     struct {
-      float values[kRows][kDepth];
+      float values[kStoredRows][kDepth];
       XDNN_DEVICE void put(int row, int k, float value) { values[row][k] = value; }
     } lhs;
-    struct {
-      float values[kColumns / kWidth][kDepth][kWidth];
+    struct alignas(Vector) {
+      float values[kColumns / kWidth][kDepth + 1][kWidth];  // One more, to spread over the cache.
       XDNN_DEVICE void put(unsigned column, int k, float value) {
         values[column / kWidth][k][column % kWidth] = value;
       }
     } rhs;
-    Vector sums[kColumns / kWidth][kRows];
+    Vector sums[kColumns / kWidth][kStoredRows];
   };
 
   static bool takes(DType lhs, DType rhs) { return !are_integers(lhs, rhs); }
 
-  XDNN_DEVICE CpuLeaf(Item, Memory& memory, const Line*, const Operands&) : memory_(memory) {
-    for (auto& strip : memory.sums) {
-      for (Vector& sum : strip) sum = 0;
-    }
+  XDNN_DEVICE CpuLeaf(Item, Memory& memory, const Line* lines, const Operands&)
+      : memory_(memory),
+        rows_(real_lines(lines, kRows)),
+        columns_(real_lines(lines + kRows, kColumns)) {
+    __builtin_memset(memory.sums, 0, sizeof(Vector) * kStoredRows * ceil_div(columns_, kWidth));
+    __builtin_memset(memory.lhs.values + kRows, 0, sizeof(float) * (kStoredRows - kRows) * kDepth);
   }
 
   XDNN_DEVICE void multiply() {
-    for (int strip = 0; strip < kColumns / kWidth; ++strip) {
-      for (int row = 0; row < kRows; row += kBlockRows) multiply_block(row, strip);
+    for (int strip = 0; strip * kWidth < columns_; ++strip) {
+      for (int row = 0; row < rows_; row += kBlockRows) multiply_block(row, strip);
     }
   }
 
   template <class Store>
   XDNN_DEVICE void drain(Store store) {
-    for (int row = 0; row < kRows; ++row) {
+    for (int row = 0; row < rows_; ++row) {
 #pragma unroll 1
-      for (int column = 0; column < kColumns; column += 4) {
+      for (int column = 0; column < columns_; column += 4) {
         const auto* quads = reinterpret_cast<const Float4*>(&memory_.sums[column / kWidth][row]);
         store(row, column, quads[column % kWidth / 4]);
       }
@@ -57,6 +61,11 @@ class CpuLeaf {
   }
 
  private:
+  static XDNN_DEVICE int real_lines(const Line* lines, int count) {
+    while (lines[count - 1].position[0] == kOutside) --count;
+    return count;
+  }
+
   XDNN_DEVICE void multiply_block(int row, int strip) {
     const auto* a = memory_.lhs.values + row;
     const auto* b = reinterpret_cast<const Vector*>(memory_.rhs.values[strip]);
@@ -73,9 +82,12 @@ class CpuLeaf {
   }
 
   Memory& memory_;
+  int rows_, columns_;
 };
 
 }  // namespace
+
+static_assert(sizeof(TileLoop<CpuLeaf>::Memory) < kCpuLocalBytes);
 
 TileKernels cpu_tiles() {
   static constexpr TileKernel kKernels[] = {tile_kernel<CpuLeaf>("CPU", 4, 32)};

@@ -8,6 +8,8 @@ namespace xdnn::gpu {
 // What a device has beside the general tile kernels.
 TileKernels device_tiles(const sycl::device& device);
 
+// For a CPU device with this much local memory.
+inline constexpr std::size_t kCpuLocalBytes = 256 << 10;
 TileKernels cpu_tiles();
 // For matrix units with sub-groups of 8 (Alchemist) and of 16 (Ponte Vecchio, Battlemage).
 TileKernels xmx_8_tiles();
