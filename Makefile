@@ -1,17 +1,20 @@
-# Every target sets up what it needs in .venv. ARGS goes to pytest or to the benchmark.
+# Every target sets up what it needs in .venv, or in .venv-sycl for SYCL.
+# ARGS goes to pytest or to the benchmark, and BACKEND to the benchmark.
 PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build/dev
+BACKEND ?= auto
 SYCL_VENV ?= .venv-sycl
 SYCL_BUILD ?= build/sycl
 DPCPP ?= $(SYCL_VENV)/dpcpp
+INTEL_GPU ?= level_zero:gpu
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 XDIST = -n auto --maxprocesses 8 --dist worksteal
 
 .PHONY: build demo test lint format notebooks test-install bench bench-models clean
-.PHONY: build-sycl test-sycl check-intel-gpus
+.PHONY: build-sycl test-sycl test-install-sycl test-intel-gpu check-intel-gpus
 
 # The extension lands beside the Python sources, so the checkout imports as it is.
 build: $(BUILD)/build.ninja
@@ -41,8 +44,13 @@ notebooks: build $(VENV)/notebooks.group
 test-install: $(VENV)/build.group
 	bash tests/install.sh
 
+ifeq ($(filter sycl onednn,$(BACKEND)),)
 bench: build $(VENV)/bench.group
-	python -m benchmarks $(ARGS)
+	python -m benchmarks --backend $(BACKEND) $(ARGS)
+else
+bench: build build-sycl $(SYCL_VENV)/bench.group
+	$(SYCL_VENV)/bin/python -m benchmarks --backend $(BACKEND) $(ARGS)
+endif
 
 bench-models: build $(VENV)/bench.group
 	python -m benchmarks.models $(ARGS)
@@ -53,6 +61,17 @@ build-sycl: $(SYCL_BUILD)/build.ninja
 
 test-sycl: build build-sycl $(SYCL_VENV)/test.group
 	$(SYCL_VENV)/bin/python -m pytest --backends sycl,onednn $(XDIST) $(ARGS)
+
+test-install-sycl: $(DPCPP)/bin/icpx
+	PATH="$$PATH:$(abspath $(DPCPP))/bin" bash tests/sycl/install.sh
+
+# Stops at once if there is no such device.
+test-intel-gpu: export ONEAPI_DEVICE_SELECTOR = $(INTEL_GPU)
+test-intel-gpu: build build-sycl $(SYCL_VENV)/test.group
+	JAX_XPU_DNN_BACKEND=sycl $(SYCL_VENV)/bin/python -m jax_xpu_dnn info
+	$(MAKE) test-sycl
+	$(SYCL_VENV)/bin/python -m benchmarks --backend sycl --peers jax
+	$(SYCL_VENV)/bin/python -m benchmarks --backend onednn --peers jax
 
 check-intel-gpus: $(DPCPP)/bin/icpx
 	bash tests/sycl/compile_for_gpus.sh $(abspath $<) build/intel-gpus --no-default-config \

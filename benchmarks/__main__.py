@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 
 from benchmarks import bf16, common, fused, int8, layers, matmul, memory
+from jax_xpu_dnn.backends import sycl
 
 
 def main() -> None:
@@ -19,7 +20,8 @@ def main() -> None:
         (fused.main, []),
         (matmul.main, peers),
     ]
-    if sys.platform == "linux":
+    # A first call under SYCL also compiles kernels, whose memory would count.
+    if sys.platform == "linux" and options.backend not in sycl.BACKENDS:
         tables.append((memory.main, []))
     for table, own in tables:
         try:

@@ -13,10 +13,11 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.backend import backends
 
 import jax_xpu_dnn as xdnn
 from benchmarks import timing
-from jax_xpu_dnn.backends import cpu
+from jax_xpu_dnn.backends import cpu, sycl
 
 Row = TypeVar("Row")
 
@@ -48,16 +49,24 @@ def select(rows: Sequence[Row], pattern: str) -> list[Row]:
 def heading(title: str, options: argparse.Namespace) -> None:
     packages = dict.fromkeys(("jax", *getattr(options, "peers", ())))
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
-    kernels = cpu.load_error() or f"{cpu.extension().current_isa()} kernels"
+    if options.backend in sycl.BACKENDS:
+        kernels = sycl.load_error() or f"{sycl.extension().devices()[0]}, arrays on {_device()}"
+    else:
+        kernels = cpu.load_error() or f"{cpu.extension().current_isa()} kernels"
     print(f"\n### {title}\n\n{timing.processor()}; {versions}; {options.backend}, {kernels}.\n")
 
 
-def on_cpu(array: Any) -> jax.Array:
-    return jax.device_put(array, jax.devices("cpu")[0])
+def _device() -> Any:
+    """An Intel GPU if JAX has the plugin for it, or else the processor."""
+    return jax.devices("oneapi" if "oneapi" in backends() else "cpu")[0]
+
+
+def on_device(array: Any) -> jax.Array:
+    return jax.device_put(array, _device())
 
 
 def normal(shape: Sequence[int], dtype: Any = jnp.float32, seed: int = 0) -> jax.Array:
-    return on_cpu(np.random.default_rng(seed).standard_normal(shape, np.float32).astype(dtype))
+    return on_device(np.random.default_rng(seed).standard_normal(shape, np.float32).astype(dtype))
 
 
 def compiled(function: Callable[..., Any], *operands: Any, backend: str = "auto") -> timing.Run:
@@ -108,7 +117,7 @@ class Ceilings:
     def measure(cls, dtype: Any, options: argparse.Namespace) -> Ceilings:
         size = 1536 if timing.cores() <= 4 else 4096
         a = normal((size, size), dtype)
-        buffer = [on_cpu(np.zeros(1 << 27, np.float32))]
+        buffer = [on_device(np.zeros(1 << 27, np.float32))]
         increment = jax.jit(lambda x: x + 1, donate_argnums=0)
 
         def stream() -> jax.Array:

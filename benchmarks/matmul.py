@@ -184,9 +184,11 @@ def _table(kind: str, products: Sequence[Product], options: argparse.Namespace) 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
+    parser.add_argument("--cube", type=int, metavar="N", help="only an N by N by N product")
     options = parser.parse_args(argv)
+    products = [Product(f"cube_{n}", n, n, n)] if (n := options.cube) else PRODUCTS
     for kind in options.kinds:
-        _table(kind, common.select(PRODUCTS, options.rows), options)
+        _table(kind, common.select(products, options.rows), options)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,11 @@
 
 import contextlib
 import dataclasses
+import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -105,6 +109,19 @@ class Backend:
 def custom_calls(program):
     """The lines of a compiled program that call our kernels."""
     return re.findall(r'.*custom_call_target="jax_xpu_dnn_.*', program.as_text())
+
+
+def python(*args, **variables):
+    """Runs a fresh interpreter in the checkout, with these environment variables."""
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("JAX_XPU_DNN")}
+    return subprocess.run(
+        [sys.executable, *args],
+        env=inherited | variables,
+        cwd=Path(__file__).parents[1],
+        capture_output=True,
+        text=True,
+        timeout=150,
+    )
 
 
 def with_gradients(function):

@@ -1,30 +1,15 @@
 """Choosing the backend and the instruction set, and what a fresh process does."""
 
 import os
-import subprocess
-import sys
-from pathlib import Path
 
 import jax
 import pytest
 
 import jax_xpu_dnn as xdnn
 from jax_xpu_dnn.backends import cpu
-from tests.harness import Backend, custom_calls, randoms
+from tests.harness import Backend, custom_calls, python, randoms
 
 INFO = ("-m", "jax_xpu_dnn", "info")
-
-
-def python(*args, **variables):
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith("JAX_XPU_DNN")}
-    return subprocess.run(
-        [sys.executable, *args],
-        env=inherited | variables,
-        cwd=Path(__file__).parents[1],
-        capture_output=True,
-        text=True,
-        timeout=150,
-    )
 
 
 def test_use_backend_is_part_of_the_cache_key_and_nests():
@@ -68,6 +53,13 @@ xdnn.matmul([[1.0]], [[1.0]])
     error = python("-c", script, JAX_XPU_DNN_BACKEND=name).stderr.splitlines()[-1]
     assert error.startswith(f"RuntimeError: backend={name!r} cannot run")
     assert "JAX_XPU_DNN_SYCL=ON" in error
+
+
+def test_auto_leaves_the_oneapi_platform_to_xla():
+    with xdnn.use_backend("auto"):
+        traced = jax.jit(xdnn.convolution).trace(*randoms((2, 16, 16, 32), (3, 3, 32, 32)))
+    assert "@jax_xpu_dnn" in traced.lower(lowering_platforms=("cpu",)).as_text()
+    assert "@jax_xpu_dnn" not in traced.lower(lowering_platforms=("oneapi",)).as_text()
 
 
 def test_info_names_the_best_kernels_and_each_backend():

@@ -22,24 +22,25 @@ cmake_path(SET ONEDNN_LIB NORMALIZE "${ONEDNN_INCLUDE}/../lib")
 execute_process(COMMAND "${CMAKE_CXX_COMPILER}" -print-libgcc-file-name OUTPUT_VARIABLE LIBGCC)
 cmake_path(GET LIBGCC PARENT_PATH GCC_DIR)
 set(DPCPP "${ICPX}" --no-default-config "--gcc-install-dir=${GCC_DIR}" -fsycl -O2 -fp-model=precise
-          -ffp-contract=fast -Wno-overriding-option
           -fsycl-device-code-split=per_kernel -fno-sycl-instrument-device-code)
 
 include(../gpu/sources.cmake)
 set(SOURCES ${GPU_SOURCES} cpu_leaf.cc host_queue.cc leaves.cc library.cc onednn.cc onednn_choice.cc
             onednn_form.cc xmx_8.cc xmx_16.cc)
 if(JAX_XPU_DNN_DEVELOP)
-  list(APPEND SOURCES "${PROJECT_SOURCE_DIR}/tests/stand_ins/xmx.cc")
+  list(APPEND SOURCES "${PROJECT_SOURCE_DIR}/tests/stand_ins/xmx.cc"
+                      "${PROJECT_SOURCE_DIR}/tests/stand_ins/oneapi_plugin.cc")
   set(STAND_INS -DXDNN_STAND_INS)
 endif()
 foreach(source ${SOURCES})
   cmake_path(ABSOLUTE_PATH source)
   cmake_path(RELATIVE_PATH source BASE_DIRECTORY "${PROJECT_SOURCE_DIR}" OUTPUT_VARIABLE name)
   string(REPLACE / _ object "${name}.o")
+  set(xla_headers "$<$<STREQUAL:${name},tests/stand_ins/oneapi_plugin.cc>:-isystem${JAXLIB_DIR}/include>")
   add_custom_command(
     OUTPUT ${object}
     COMMAND ${DPCPP} -std=c++20 -DNDEBUG -fPIC -fvisibility=hidden ${WARNINGS} ${STAND_INS}
-            "-I${PROJECT_SOURCE_DIR}/csrc" -idirafter "${ONEDNN_INCLUDE}"
+            "-I${PROJECT_SOURCE_DIR}/csrc" -idirafter "${ONEDNN_INCLUDE}" ${xla_headers}
             -MD -MF ${object}.d -c "${source}" -o ${object}
     DEPENDS "${source}"
     DEPFILE ${object}.d
