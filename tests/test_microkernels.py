@@ -27,14 +27,17 @@ def _around(edge):
 
 
 def _kernels(isa):
-    """A stand-in's table repeats the portable kernels, which have their own turn."""
+    """A stand-in's table repeats the portable kernels, which have their own turn.
+
+    Those for narrow groups have test_narrow_groups.py.
+    """
     (name,) = isa.isas
     with using_isa("portable"):
         repeated = [] if name in cpu.ISAS else cpu.extension().microkernels()
     with using_isa(name):
         kernels = [kernel for kernel in cpu.extension().microkernels() if kernel not in repeated]
     assert kernels
-    return kernels
+    return [kernel for kernel in kernels if "groups" not in kernel["name"]]
 
 
 @functools.cache

@@ -46,7 +46,7 @@ LAYERS = {
 }
 
 
-def _passes(case, **options):
+def three_passes(case, **options):
     options |= case.options
 
     def passes(x, w, dy):
@@ -59,7 +59,7 @@ def _passes(case, **options):
     return passes
 
 
-def _expected(case, x, w, dy):
+def expected_passes(case, x, w, dy):
     with np.errstate(invalid="ignore"):
         return (
             oracle.convolution(x, w, **case.geometry),
@@ -68,14 +68,14 @@ def _expected(case, x, w, dy):
         )
 
 
-def _kernels(isa, case, dtype=F32, **options):
+def kernel_names(isa, case, dtype=F32, **options):
     shapes = [jax.ShapeDtypeStruct(shape, dtype) for shape in (case.x, case.w, case.y)]
     with using_isa(*isa.isas), xdnn.use_backend("native"), jax.enable_x64(dtype == F64):
-        return [record.kernel for record in xdnn.explain(_passes(case, **options))(*shapes)]
+        return [record.kernel for record in xdnn.explain(three_passes(case, **options))(*shapes)]
 
 
 def _assert_winograd(isa, case, dtype=F32, transform=""):
-    kernels = _kernels(isa, case, dtype)
+    kernels = kernel_names(isa, case, dtype)
     assert [f"Winograd {transform}" in kernel for kernel in kernels] == [True] * 3, kernels
 
 
@@ -107,7 +107,7 @@ def test_16_bit_floats_that_are_summed_in_f32(isa, name, dtype):
     ids=["y", "dx", "1d"],
 )
 def test_results_of_two_pixels_a_side(isa, case, transform, passes):
-    kernels = _kernels(isa, case)
+    kernels = kernel_names(isa, case)
     assert all(transform in kernels[index] for index in passes), kernels
     check_float_passes(isa, case)
 
@@ -115,9 +115,9 @@ def test_results_of_two_pixels_a_side(isa, case, transform, passes):
 @VECTOR_ISAS
 def test_what_stays_direct(isa):
     case, _ = LAYERS["whole_tiles"]
-    kernels = _kernels(isa, case, precision="highest") + _kernels(isa, case, F64)
+    kernels = kernel_names(isa, case, precision="highest") + kernel_names(isa, case, F64)
     with jax.default_matmul_precision("highest"):
-        kernels += _kernels(isa, case)
+        kernels += kernel_names(isa, case)
     for other in (
         Case(case.x, 64, stride=2),
         Case(case.x, 64, kernel=5),
@@ -125,7 +125,7 @@ def test_what_stays_direct(isa):
         Case((4, 16, 16, 3), 4),
         Case((1, 3, 3, 512), 512),
     ):
-        kernels += _kernels(isa, other)
+        kernels += kernel_names(isa, other)
     assert len(kernels) == 24
     assert not [kernel for kernel in kernels if "Winograd" in kernel]
 
@@ -133,7 +133,9 @@ def test_what_stays_direct(isa):
 def test_highest_precision_sums_small_integers_exactly(native):
     case, _ = LAYERS["whole_tiles"]
     args = [np.round(4 * operand) for operand in randoms(case.x, case.w, case.y)]
-    native.check(_passes(case, precision="highest"), args, _expected(case, *args), slack=0)
+    native.check(
+        three_passes(case, precision="highest"), args, expected_passes(case, *args), slack=0
+    )
 
 
 LONG_SUMS = {
@@ -149,7 +151,7 @@ LONG_SUMS = {
 def _long_sums(name, mean):
     case = LONG_SUMS[name]
     args = [operand + np.float32(mean) for operand in randoms(case.x, case.w, case.y)]
-    return args, _expected(case, *args)
+    return args, expected_passes(case, *args)
 
 
 @VECTOR_ISAS
@@ -157,7 +159,7 @@ def _long_sums(name, mean):
 def test_relative_error_stays_under_1e_5(isa, name, mean):
     _assert_winograd(isa, LONG_SUMS[name])
     args, expected = _long_sums(name, mean)
-    (results,) = isa.results(_passes(LONG_SUMS[name]), *args).values()
+    (results,) = isa.results(three_passes(LONG_SUMS[name]), *args).values()
     for actual, wanted in zip(results, expected, strict=True):
         assert np.linalg.norm(actual - wanted) < 1e-5 * np.linalg.norm(wanted)
 
@@ -175,11 +177,11 @@ def test_nan_and_inf_reach_exactly_the_windows_that_hold_them(isa, name, dtype):
     bad_dy.flat[[0, dy.size // 3, -1]] = np.nan, np.inf, -np.inf
 
     def passes(x, w, dy, bad_dy):
-        y, _, dw = _passes(case)(x, w, dy)
-        return y, _passes(case)(x, w, bad_dy)[1], dw
+        y, _, dw = three_passes(case)(x, w, dy)
+        return y, three_passes(case)(x, w, bad_dy)[1], dw
 
-    y, _, dw = _expected(case, x, w, dy)
-    isa.check(passes, (x, w, dy, bad_dy), (y, _expected(case, x, w, bad_dy)[1], dw))
+    y, _, dw = expected_passes(case, x, w, dy)
+    isa.check(passes, (x, w, dy, bad_dy), (y, expected_passes(case, x, w, bad_dy)[1], dw))
 
 
 @VECTOR_ISAS
@@ -187,7 +189,7 @@ def test_values_that_overflow_only_in_a_transform(isa):
     case, _ = LAYERS["whole_tiles"]
     x, w, dy = randoms(case.x, case.w, case.y)
     args = np.sign(x) * np.float32(2e38), w / 2**12, dy / 2**12
-    isa.check(_passes(case), args, _expected(case, *args))
+    isa.check(three_passes(case), args, expected_passes(case, *args))
 
 
 @VECTOR_ISAS
@@ -196,7 +198,7 @@ def test_what_padding_crops_has_no_effect(isa):
     _assert_winograd(isa, case, transform="F(4x4, 3x3)")
     x, w, dy = randoms(case.x, case.w, case.y)
     x[:, [0, -1]] = x[:, :, [0, -1]] = 1e20
-    isa.check(_passes(case), (x, w, dy), _expected(case, x, w, dy))
+    isa.check(three_passes(case), (x, w, dy), expected_passes(case, x, w, dy))
 
 
 @VECTOR_ISAS
@@ -222,10 +224,14 @@ def test_under_vmap(isa, axes):
     stacks = randoms((3, *case.x), (3, *case.w), (3, *case.y))
     args = [stack[0] if axis is None else stack for stack, axis in zip(stacks, axes, strict=True)]
     examples = [
-        _expected(case, *[a if axis is None else a[i] for a, axis in zip(args, axes, strict=True)])
+        expected_passes(
+            case, *[a if axis is None else a[i] for a, axis in zip(args, axes, strict=True)]
+        )
         for i in range(3)
     ]
-    isa.check(jax.vmap(_passes(case), axes), args, list(map(np.stack, zip(*examples, strict=True))))
+    isa.check(
+        jax.vmap(three_passes(case), axes), args, list(map(np.stack, zip(*examples, strict=True)))
+    )
 
 
 @VECTOR_ISAS
@@ -246,13 +252,13 @@ def test_quantized_weights_with_float_activations(isa):
 DIGEST = """
 import hashlib, numpy as np
 from tests.harness import Backend, randoms
-from tests.test_winograd import LAYERS, _passes
+from tests.test_winograd import LAYERS, three_passes
 
 digest = hashlib.sha256()
 for name in ("ragged_by_1_and_3", "many_blocks", "groups", "3d", "1d"):
     case, _ = LAYERS[name]
     x, w, dy = randoms(case.x, case.w, case.y)
-    program = Backend("native").compile(_passes(case), x, w, dy)
+    program = Backend("native").compile(three_passes(case), x, w, dy)
     for _ in range(2):
         for result in program(x, w, dy):
             digest.update(np.nan_to_num(result).tobytes())

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "cpu/convolution_plan.h"
+#include "cpu/lane_exchange.h"
 #include "cpu/operations.h"
 #include "cpu/regions.h"
 #include "cpu/winograd/operations.h"
@@ -116,6 +117,8 @@ class Worker {
     for_taps(taps, chunk, plan_.tap_depth, format_.line_pitch,
              [&](Index z, Index y, Index x, Index k, Interval channels) {
                const Index tap = window_.tap_offset(z, y, x);
+               if (plan_.grouped)
+                 return blocks_.push_back({tap, panels.offset(k), channels.size()});
                if (plan_.depthwise) {
                  for (Index c = channels.first; c < channels.end; ++c)
                    blocks_.push_back({tap + c * plane, k++ * panels.row_stride, 1});
@@ -151,6 +154,16 @@ class Worker {
     }
   }
 
+  void pack_grouped(const Panels& panels, Index k, Index weight_set, Index tap, const Unit& unit) {
+    const bool transposed = plan_.problem.pass == Pass::kData;
+    const Matrix first = plan_.filters.matrix(weight_set, tap, unit.column / plan_.fan_out);
+    const Rows weights = {tap_.reserve(plan_.fan_in * unit.columns * 4), unit.columns * 4};
+    packer_.gather(weights, DType::kF32, transposed ? first.transposed() : first, plan_.fan_in,
+                   unit.columns);
+    for_exchanged(kernel_, weights, {panels.data + panels.offset(k), panels.panel_stride},
+                  unit.columns, transposed, [](float weight, float& slot) { slot = weight; });
+  }
+
   void pack(const Panels& panels, Interval chunk, const Unit& unit, Index weight_set) {
     if (plan_.depth(phase_) != phase_.taps() * plan_.fan_in)
       std::memset(panels.data, 0, panels.bytes());
@@ -168,6 +181,7 @@ class Worker {
                for (int i = 0; i < kSpatialAxes; ++i)
                  tap = tap * axes[i].weight_size + axes[i].weight_start +
                        coordinates[i] * axes[i].weight_step;
+               if (plan_.grouped) return pack_grouped(panels, k, weight_set, tap, unit);
                if (plan_.depthwise)
                  return pack_depthwise(panels, k, weight_set, tap, unit, channels);
                const Matrix weights = plan_.filters.matrix(weight_set, tap, unit.group);
@@ -210,7 +224,7 @@ class Worker {
   Window window_;
   Packer packer_;
   Multiplier multiplier_;
-  Scratch weights_;
+  Scratch weights_, tap_;
   std::pair<Index, Index> packed_ = {-1, -1};  // The weight set and bundle in `weights_`.
   Phase phase_;
   PixelFormat format_;

@@ -18,11 +18,15 @@ struct ConvolutionPlan {
         largest(largest_phase(problem)),
         phases(phase_count(problem)),
         filters(problem),
-        depthwise(fan_in > 0 && runs_depthwise(*isa.routines, problem.groups, fan_in, fan_out)),
+        grouped(grouped_microkernel(isa, problem)),
+        depthwise(grouped ||
+                  (fan_in > 0 && runs_depthwise(*isa.routines, problem.groups, fan_in, fan_out))),
         groups(depthwise ? 1 : problem.groups),
         columns(depthwise ? problem.groups * fan_out : fan_out),
-        kernel(choose_microkernel(isa, problem,
-                                  {largest.taps() * fan_in, columns, line_values(), depthwise})),
+        kernel(grouped ? *grouped
+                       : choose_microkernel(
+                             isa, problem,
+                             {largest.taps() * fan_in, columns, line_values(), depthwise})),
         // Zero points are taken out with the sum of all taps, and runs of rows cannot skip any.
         trim(kernel.a_type != DType::kU8 && kernel.row_run == 1) {
     const Index step = kernel.depth_step;
@@ -31,7 +35,7 @@ struct ConvolutionPlan {
     tap_depth = unrolled ? fan_in : round_up(fan_in, step);
     const Blocking blocking = Blocking::of(kernel, depth(largest), columns);
     chunk_depth = blocking.depth;
-    column_step = depthwise ? kMaxVectorBytes / 4 * fan_out : kernel.columns;
+    column_step = depthwise ? kMaxVectorBytes / 4 * (grouped ? 1 : fan_out) : kernel.columns;
     block_columns = even_piece(columns, blocking.columns, column_step);
   }
 
@@ -54,7 +58,8 @@ struct ConvolutionPlan {
         problem.lhs.type == kernel.a_type && kernel.row_run == 1 && (trim || !phase.has_padding());
     if (depthwise) {
       PixelFormat format = depthwise_format(kernel, block, fan_in, fan_out);
-      format.in_place = readable && fan_in * fan_out == 1 && columns % kernel.column_step == 0;
+      format.in_place =
+          readable && format.fan_in * format.fan_out == 1 && columns % kernel.column_step == 0;
       return format;
     }
     // A narrow group is better read from a compact copy.
@@ -109,7 +114,8 @@ struct ConvolutionPlan {
   const Index phases;
   const Filters filters;
   const Index fan_in = filters.fan_in, fan_out = filters.fan_out;
-  const bool depthwise;
+  const Microkernel* const grouped;
+  const bool depthwise;  // Vectors run across the groups, as they do for a grouped kernel too.
   const Index groups, columns;  // The depthwise form has one group with all columns.
   const Microkernel& kernel;
   const bool trim;

@@ -54,6 +54,11 @@ struct Interval {
   bool operator==(const Interval&) const = default;
 };
 
+// One of `parts` even shares.
+inline Interval share(Interval all, Index part, Index parts) {
+  return {all.first + all.size() * part / parts, all.first + all.size() * (part + 1) / parts};
+}
+
 // Splits a flat index into digits, the fastest first.
 class Digits {
  public:

@@ -15,14 +15,18 @@
 namespace xdnn::cpu {
 namespace {
 
-Isa extend(Isa isa, std::string_view name, const KernelSet& set,
-           FindTransforms* transforms = nullptr) {
+Isa extend(Isa isa, std::string_view name, const KernelSet& set) {
   isa.name = name;
-  if (set.routines) isa = {name, set.routines, transforms, {}};
   for (Index i = set.microkernel_count; i-- > 0;) {
     isa.microkernels.insert(isa.microkernels.begin(), set.microkernels + i);
   }
   return isa;
+}
+
+// A new width of vectors keeps nothing of the instruction sets below it.
+Isa vector_isa(std::string_view name, const KernelSet& set, const KernelSet& grouped,
+               FindTransforms* transforms) {
+  return extend(extend({name, set.routines, transforms, {}}, name, grouped), name, set);
 }
 
 #ifdef __x86_64__
@@ -37,26 +41,28 @@ bool may_use_amx() {
 }
 
 void add_x86(std::vector<Isa>& isas) {
-  const auto add = [&](bool supported, std::string_view name, const KernelSet& set,
-                       FindTransforms* transforms = nullptr) {
-    if (supported) isas.push_back(extend(isas.back(), name, set, transforms));
-    return supported;
+  const auto add = [&](std::string_view name, const KernelSet& set) {
+    isas.push_back(extend(isas.back(), name, set));
   };
 #define XDNN_HAS __builtin_cpu_supports
-  static_cast<void>(
-      add(XDNN_HAS("avx2") && XDNN_HAS("fma"), "avx2", kAvx2Kernels, avx2_transforms) &&
-      add(XDNN_HAS("avx512f") && XDNN_HAS("avx512bw") && XDNN_HAS("avx512dq") &&
-              XDNN_HAS("avx512vl"),
-          "avx512", kAvx512Kernels, avx512_transforms) &&
-      add(XDNN_HAS("avx512vnni"), "avx512_vnni", kVnniKernels) &&
-      add(XDNN_HAS("avx512bf16"), "avx512_bf16", kBf16Kernels) &&
-      add(may_use_amx(), "amx", kAmxKernels));
+  if (!XDNN_HAS("avx2") || !XDNN_HAS("fma")) return;
+  isas.push_back(vector_isa("avx2", kAvx2Kernels, kAvx2GroupedKernels, avx2_transforms));
+  if (!XDNN_HAS("avx512f") || !XDNN_HAS("avx512bw") || !XDNN_HAS("avx512dq") ||
+      !XDNN_HAS("avx512vl"))
+    return;
+  isas.push_back(vector_isa("avx512", kAvx512Kernels, kAvx512GroupedKernels, avx512_transforms));
+  if (!XDNN_HAS("avx512vnni")) return;
+  add("avx512_vnni", kVnniKernels);
+  if (!XDNN_HAS("avx512bf16")) return;
+  add("avx512_bf16", kBf16Kernels);
+  if (may_use_amx()) add("amx", kAmxKernels);
 #undef XDNN_HAS
 }
 #endif
 
 std::vector<Isa> detect() {
-  std::vector<Isa> isas = {extend({}, "portable", kPortableKernels, portable_transforms)};
+  std::vector<Isa> isas = {
+      vector_isa("portable", kPortableKernels, kPortableGroupedKernels, portable_transforms)};
 #ifdef __x86_64__
   add_x86(isas);
 #endif
@@ -145,6 +151,18 @@ Index cache_bytes() {
   if (reported > 0) return std::clamp<Index>(reported, 256 << 10, 2 << 20);
 #endif
   return 1 << 20;
+}
+
+const Microkernel* grouped_microkernel(const Isa& isa, const Convolution& problem) {
+  const DType lhs = problem.lhs.type, rhs = problem.rhs.type;
+  if (problem.groups == 1 || problem.channels != problem.features || lhs == DType::kF64 ||
+      rhs == DType::kF64 || (is_byte(lhs) && is_byte(rhs)))
+    return nullptr;
+  const Form form = problem.pass == Pass::kWeights ? Form::kGroupedGradient : Form::kGrouped;
+  for (const Microkernel* kernel : isa.microkernels) {
+    if (kernel->form == form && kernel->depth_step == problem.channels) return kernel;
+  }
+  return nullptr;
 }
 
 const Microkernel& choose_microkernel(const Isa& isa, const Contraction& problem, Demand demand) {

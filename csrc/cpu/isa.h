@@ -33,6 +33,9 @@ struct Demand {
   bool depthwise = false;
 };
 
+// For float groups that share a vector, or just fill one; otherwise null.
+const Microkernel* grouped_microkernel(const Isa& isa, const Convolution& problem);
+
 // Depends on types, sizes and zero points, and never on the number of threads.
 const Microkernel& choose_microkernel(const Isa& isa, const Contraction& problem, Demand demand);
 

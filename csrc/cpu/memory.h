@@ -36,8 +36,7 @@ class Scratch {
 // A row size of at least `bytes` whose multiples spread over the cache's sets.
 inline Index spread_stride(Index bytes) { return round_up(bytes, 64) | 64; }
 
-// Starts to load the head of a row. The processor's prefetchers follow long rows, but not the short
-// pieces of several rows that a tile takes.
+// Starts to load the head of a row. The processor finds the rest by itself.
 inline void prefetch(const Byte* row, Index bytes) {
   for (Index i = 0; i < smaller(bytes, 1024); i += 64) {
     __builtin_prefetch(row + i, 0, 2);

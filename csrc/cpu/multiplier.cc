@@ -12,21 +12,21 @@ Multiplier::~Multiplier() {
   if (kernel_.release) kernel_.release();
 }
 
-void Multiplier::prefetch_rows(const RowSet& a, Interval runs, std::span<const Block> blocks,
-                               Index columns) const {
+void Multiplier::announce_rows(const RowSet& a, Interval runs, std::span<const Block> blocks,
+                               Index columns) {
   // A depthwise tile has too little work to repay more than the tap that comes into reach last.
-  const bool depthwise = kernel_.form == Form::kDepthwise;
+  const bool depthwise = kernel_.form != Form::kOuter && kernel_.form != Form::kDot;
   for (const Block& block : depthwise && !blocks.empty() ? blocks.last(1) : blocks) {
     const Index bytes = (depthwise ? columns : block.depth) * size_of(kernel_.a_type);
     for (Index run = runs.first; run < runs.end; ++run)
-      prefetch(a.base + a.starts[run] + block.a, bytes);
+      next_tile_.add_head(a.base + a.starts[run] + block.a, bytes);
   }
 }
 
 template <class SumsOf, class Prepare, class Finish>
 void Multiplier::for_tiles(const RowSet& a, const Panels& b, std::span<const Block> blocks,
                            bool accumulate, Index c_run_stride, SumsOf sums_of, Prepare prepare,
-                           Finish finish) const {
+                           Finish finish) {
   const Byte* rows[kMaxTileRows];
   Byte* sums[kMaxTileRows];
   Tile tile = {
@@ -34,6 +34,9 @@ void Multiplier::for_tiles(const RowSet& a, const Panels& b, std::span<const Blo
       sums, c_run_stride, 0,      b.columns,    accumulate};
   // Tiles of even height, since a very short one cannot keep the multipliers busy.
   const Index total = Index(a.starts.size()), tallest = kernel_.rows / kernel_.row_run;
+  auto announced = announced_.take();
+  const std::size_t per_tile =
+      announced.empty() ? 0 : ceil_div(announced.size(), larger(ceil_div(total, tallest), 1));
   for (Index first = 0; first < total; first += tile.runs) {
     const Index left = total - first;
     tile.runs = left <= tallest ? left : left < 2 * tallest ? (left + 1) / 2 : tallest;
@@ -42,15 +45,21 @@ void Multiplier::for_tiles(const RowSet& a, const Panels& b, std::span<const Blo
       sums[run] = sums_of(first, run);
     }
     const Interval next = {first + tile.runs, smaller(first + tile.runs + tallest, total)};
-    if (a.in_place) prefetch_rows(a, next, blocks, b.columns);
-    prepare(next);
+    auto lines = announced.first(std::min(per_tile, announced.size()));
+    announced = announced.subspan(lines.size());
+    if (lines.empty()) {
+      if (a.in_place) announce_rows(a, next, blocks, b.columns);
+      prepare(next);
+      lines = next_tile_.take();
+    }
+    tile.upcoming = lines.data(), tile.upcoming_count = Index(lines.size());
     kernel_.run(tile);
     finish(first, tile);
   }
 }
 
 void Multiplier::multiply(const RowSet& a, const Panels& b, std::span<const Block> blocks,
-                          Rows sums, bool accumulate) const {
+                          Rows sums, bool accumulate) {
   for_tiles(
       a, b, blocks, accumulate, sums.stride,
       [&](Index first, Index run) { return sums[(first + run) * kernel_.row_run]; },
@@ -64,11 +73,11 @@ void Multiplier::begin(Index slots, Index columns) {
 void Multiplier::multiply(const RowSet& a, const Panels& b, std::span<const Block> blocks,
                           Chunk chunk, const Output& output, const Destination& destination) {
   const Index row_run = kernel_.row_run;
-  const auto prefetch_output = [&](Interval runs) {
+  const auto announce_output = [&](Interval runs) {
     if (chunk.last)
-      output.prefetch(
+      output.announce(
           {destination.rows + runs.first * row_run, destination.rows + runs.end * row_run},
-          destination.column, b.columns);
+          destination.column, b.columns, next_tile_);
   };
   if (output.takes_directly(kernel_.sum_type) && row_run == 1 &&
       b.columns % kernel_.column_step == 0 && !destination.zeros) {
@@ -77,7 +86,7 @@ void Multiplier::multiply(const RowSet& a, const Panels& b, std::span<const Bloc
     for_tiles(
         a, b, blocks, !chunk.first, 0,
         [&](Index first, Index run) { return result[destination.rows[first + run]] + offset; },
-        prefetch_output, [](Index, const Tile&) {});
+        announce_output, [](Index, const Tile&) {});
     return;
   }
 
@@ -104,7 +113,7 @@ void Multiplier::multiply(const RowSet& a, const Panels& b, std::span<const Bloc
     output.finish({pointers, rows, count, kernel_.sum_type, destination.column, b.columns, zeros,
                    destination.column_sums});
   };
-  for_tiles(a, b, blocks, !chunk.first, stride, sums_of, prefetch_output, finish);
+  for_tiles(a, b, blocks, !chunk.first, stride, sums_of, announce_output, finish);
 }
 
 Index Multiplier::column_sum_bytes(Index columns) const {

@@ -45,7 +45,11 @@ class Multiplier {
 
   // Leaves the sums in `sums`, which has a row for each slot.
   void multiply(const RowSet& a, const Panels& b, std::span<const Block> blocks, Rows sums,
-                bool accumulate) const;
+                bool accumulate);
+
+  // What is added here is requested in the course of the next `multiply`, in place of what that
+  // would request for its own tiles.
+  Upcoming& upcoming() { return announced_; }
 
   // Makes room for the sums of `slots` rows between chunks. Whole sums need none.
   void begin(Index slots, Index columns);
@@ -61,10 +65,9 @@ class Multiplier {
  private:
   template <class SumsOf, class Prepare, class Finish>
   void for_tiles(const RowSet& a, const Panels& b, std::span<const Block> blocks, bool accumulate,
-                 Index c_run_stride, SumsOf sums_of, Prepare prepare, Finish finish) const;
+                 Index c_run_stride, SumsOf sums_of, Prepare prepare, Finish finish);
 
-  void prefetch_rows(const RowSet& a, Interval runs, std::span<const Block> blocks,
-                     Index columns) const;
+  void announce_rows(const RowSet& a, Interval runs, std::span<const Block> blocks, Index columns);
 
   Index sum_stride(Index columns) const {
     return spread_stride(columns * size_of(kernel_.sum_type));
@@ -73,6 +76,7 @@ class Multiplier {
   const Microkernel& kernel_;
   Scratch tile_, between_chunks_, ones_;
   Byte* kept_ = nullptr;
+  Upcoming announced_, next_tile_;
 };
 
 }  // namespace xdnn::cpu

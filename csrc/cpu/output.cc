@@ -65,19 +65,20 @@ bool Output::can_merge_columns(const Contraction& problem, int column_axis) {
   return linear;
 }
 
-void Output::prefetch(std::span<const Index> rows, Index column, Index columns) const {
-  const auto prefetch_rows = [&](const Byte* data, Index size, auto row_offset) {
+void Output::announce(std::span<const Index> rows, Index column, Index columns,
+                      Upcoming& upcoming) const {
+  const auto add_rows = [&](const Byte* data, Index size, auto row_offset) {
     for (const Index row : rows) {
-      if (row != kNoRow) cpu::prefetch(data + row_offset(row) + column * size, columns * size);
+      if (row != kNoRow) upcoming.add_head(data + row_offset(row) + column * size, columns * size);
     }
   };
   const Rows result = epilogue_.result;
-  prefetch_rows(result.data, size_of(epilogue_.result_type),
-                [&](Index row) { return row * result.stride; });
+  add_rows(result.data, size_of(epilogue_.result_type),
+           [&](Index row) { return row * result.stride; });
   for (const StepOperand& operand : operands_) {
     if (!operand.data || operand.axis_count != 1 || operand.column_stride != 1) continue;
     const Index size = size_of(operand.type);
-    prefetch_rows(operand.data, size, [&](Index row) { return operand.row_offset(row) * size; });
+    add_rows(operand.data, size, [&](Index row) { return operand.row_offset(row) * size; });
   }
 }
 

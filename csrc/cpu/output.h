@@ -8,6 +8,7 @@
 #include "cpu/index_map.h"
 #include "cpu/memory.h"
 #include "cpu/threads.h"
+#include "cpu/upcoming.h"
 
 namespace xdnn::cpu {
 
@@ -32,8 +33,8 @@ class Output {
   Rows rows() const { return epilogue_.result; }
   void finish(const Sums& sums) const { routines_.finish(epilogue_, sums); }
 
-  // Starts to load what finishing these rows will touch. Some may be kNoRow.
-  void prefetch(std::span<const Index> rows, Index column, Index columns) const;
+  // Lists what finishing these rows will touch. Some may be kNoRow.
+  void announce(std::span<const Index> rows, Index column, Index columns, Upcoming& upcoming) const;
 
   // For sums at even strides, whose result rows are too.
   void finish(Rows sums, DType type, Index rows, Index columns, Index first_row, Index row_step,

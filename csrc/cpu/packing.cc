@@ -21,7 +21,8 @@ Panels::Panels(const Microkernel& kernel, Index depth, Index columns)
       columns(columns),
       width(round_up(columns, kernel.column_step)),
       depth_pack(kernel.depth_pack) {
-  if (kernel.form != Form::kDepthwise) width = smaller(width, kernel.columns);
+  if (kernel.form != Form::kDepthwise && kernel.form != Form::kGroupedGradient)
+    width = smaller(width, kernel.columns);
   row_stride = width * depth_pack * size_of(kernel.b_type);
   panel_stride = offset(depth);
 }

@@ -5,7 +5,9 @@
 // depthwise form, rows of A are the taps of x, and B is y.
 #include <cstring>
 
+#include "cpu/lane_exchange.h"
 #include "cpu/multiplier.h"
+#include "cpu/next_box.h"
 #include "cpu/operations.h"
 #include "cpu/weight_gradient_plan.h"
 #include "cpu/winograd/operations.h"
@@ -27,6 +29,7 @@ class Worker {
         kernel_(plan.kernel),
         routines_(*plan.isa.routines),
         grid_(grid),
+        x_(x),
         y_(y),
         output_(output),
         window_(routines_, x),
@@ -41,16 +44,17 @@ class Worker {
                       size_of(kernel_.sum_type));
     const Rows sums = {sums_.reserve(task.groups.size() * rows * stride), stride};
     const PixelFormat format = plan_.format(1, channels);
+    NextBox next = next_box(task);
     for (Index index = task.boxes.first; index < task.boxes.end; ++index) {
-      const Box box = enter(grid_.box(index, task.first_image), format);
+      const Box box = enter(task, index, format, next);
       list_granules(task);
       const Index depth = round_up(box.pixels(), kernel_.depth_step),
                   a_stride = spread_stride(depth * size);
       // The features of all groups lie side by side, so they are transposed together.
       const Index all_features = (task.groups.size() - 1) * plan_.problem.features + features;
       const Rows a = {transposed_.reserve((all_features + kernel_.row_run) * a_stride), a_stride};
-      const Matrix y =
-          pixels_of_y(box).at(0, task.groups.first * plan_.problem.features + task.features.first);
+      const Matrix y = y_.pixels(plan_.phase, box)
+                           .at(0, task.groups.first * plan_.problem.features + task.features.first);
       packer_.gather(a, kernel_.a_type, y.transposed(), all_features, box.pixels());
       for (Index m = 0; m < all_features && depth > box.pixels(); ++m)
         std::memset(a[m] + box.pixels() * size, 0, (depth - box.pixels()) * size);
@@ -60,7 +64,11 @@ class Worker {
         const Byte* x =
             window_.fill((task.groups.first + g) * plan_.problem.channels + task.channels.first);
         multiply_panels({a[g * plan_.problem.features], starts_, a_stride}, x, depth,
-                        {sums[g * rows], stride}, index > task.boxes.first);
+                        {sums[g * rows], stride}, index > task.boxes.first,
+                        [&](Index panel, Index panels) {
+                          next.announce(g * panels + panel, task.groups.size() * panels,
+                                        multiplier_.upcoming());
+                        });
       }
     }
     for (Index g = 0; g < task.groups.size(); ++g)
@@ -73,19 +81,22 @@ class Worker {
     const Convolution& problem = plan_.problem;
     const Index column = task.groups.first * problem.features,
                 columns = task.groups.size() * problem.features;
-    const Index size = size_of(kernel_.a_type), rows = plan_.phase.taps() * problem.channels;
-    const Index stride = spread_stride(columns * size);
-    const Rows sums = {sums_.reserve(rows * stride), stride};
     const PixelFormat format = plan_.format(task.groups.size(), 0);
+    // A tap has a row for each plane of the window, or one long row for a grouped kernel.
+    const Index size = size_of(kernel_.a_type), planes = format.fan_in,
+                rows = plan_.phase.taps() * planes;
+    const Index stride =
+        spread_stride(problem.channels / planes * round_up(columns, kernel_.column_step) * size);
+    const Rows sums = {sums_.reserve(rows * stride), stride};
+    NextBox next = next_box(task);
     for (Index index = task.boxes.first; index < task.boxes.end; ++index) {
-      const Box box = enter(grid_.box(index, task.first_image), format);
+      const Box box = enter(task, index, format, next);
       starts_.clear();
       for (Index row = 0; row < rows; ++row)
-        starts_.push_back(tap_offset(row / problem.channels) +
-                          row % problem.channels * format.pitch / problem.channels * size);
+        starts_.push_back(tap_offset(row / planes) + row % planes * format.pitch / planes * size);
       const RowSet taps = {window_.fill(task.groups.first * problem.channels), starts_};
 
-      const Matrix y = pixels_of_y(box).at(0, column);
+      const Matrix y = y_.pixels(plan_.phase, box).at(0, column);
       Panels b(kernel_, box.pixels(), columns);
       if (y.type == kernel_.b_type && columns % kernel_.column_step == 0) {
         b.data = const_cast<Byte*>(y.data);
@@ -99,16 +110,33 @@ class Worker {
         const Index count = smaller(box.pixels() - first, kPixelsAtOnce);
         for (Index i = 0; i < count; ++i)
           blocks[i] = {pixels_[first + i], (first + i) * b.row_stride, 1};
+        next.announce(first / kPixelsAtOnce, ceil_div(box.pixels(), kPixelsAtOnce),
+                      multiplier_.upcoming());
         multiplier_.multiply(taps, b, std::span(blocks, count), sums,
                              index > task.boxes.first || first > 0);
       }
     }
+    if (plan_.grouped) return deliver_grouped(sums, task.first_row, column, columns);
     output_.finish(sums, kernel_.sum_type, rows, columns, task.first_row, 1, column);
   }
 
  private:
+  void deliver_grouped(Rows sums, Index first_row, Index column, Index columns) {
+    const Index channels = plan_.problem.channels, stride = spread_stride(columns * 4);
+    const Rows weights = {transposed_.reserve(channels * stride), stride};
+    for (Index tap = 0; tap < plan_.phase.taps(); ++tap) {
+      for_exchanged(kernel_, weights, {sums[tap], channels * kernel_.column_step * 4}, columns,
+                    false, [](float& weight, float slot) { weight = slot; });
+      output_.finish(weights, DType::kF32, channels, columns, first_row + tap * channels, 1,
+                     column);
+    }
+  }
+
   // Lays the window out for a box, and lists its pixels.
-  Box enter(const Box& box, const PixelFormat& format) {
+  Box enter(const Task& task, Index index, const PixelFormat& format, NextBox& next) {
+    index + 1 < task.boxes.end ? next.move_to(grid_.box(index + 1, task.first_image))
+                               : next.clear();
+    const Box box = grid_.box(index, task.first_image);
     window_.lay_out(plan_.phase, box, format);
     pixels_.resize(box.pixels());
     Index* pixel = pixels_.data();
@@ -123,12 +151,13 @@ class Worker {
     return box;
   }
 
-  // The pixels of a box are consecutive in y.
-  Matrix pixels_of_y(const Box& box) const {
-    Index pixel = 0;
-    for (int i = 0; i < kSpatialAxes; ++i)
-      pixel = pixel * plan_.phase.axes[i].outputs + box.axes[i].first;
-    return y_.image(box.images.first).at(pixel, 0);
+  NextBox next_box(const Task& task) const {
+    const auto span = [&](Interval own, Index per_group) {
+      return Interval{task.groups.first * per_group + own.first,
+                      (task.groups.end - 1) * per_group + own.end};
+    };
+    return {plan_.phase, x_, y_, span(task.channels, plan_.problem.channels),
+            span(task.features, plan_.problem.features)};
   }
 
   Index tap_offset(Index tap) const {
@@ -146,8 +175,11 @@ class Worker {
       granules_.push_back(tap_offset(i / per_run * run_taps) + i % per_run * kGranuleBytes);
   }
 
-  // Each panel of B is gathered just before all rows use it.
-  void multiply_panels(const RowSet& a, const Byte* x, Index depth, Rows sums, bool accumulate) {
+  // Each panel of B is gathered just before all rows use it, and `announce(panel, panels)` is
+  // called.
+  template <class Announce>
+  void multiply_panels(const RowSet& a, const Byte* x, Index depth, Rows sums, bool accumulate,
+                       Announce announce) {
     const Index per_panel = ceil_div(kernel_.columns, plan_.granule),
                 total = Index(granules_.size());
     const Block all = {0, 0, depth};
@@ -166,6 +198,7 @@ class Worker {
                               depth,
                               count,
                               b.depth_pack == 2});
+      announce(first / per_panel, ceil_div(total, per_panel));
       multiplier_.multiply(
           a, b, {&all, 1},
           {sums.data + first * plan_.granule * size_of(kernel_.sum_type), sums.stride}, accumulate);
@@ -201,7 +234,7 @@ class Worker {
   const Microkernel& kernel_;
   const Routines& routines_;
   const BoxGrid& grid_;
-  const Images& y_;
+  const Images &x_, &y_;
   const Output& output_;
   Window window_;
   Packer packer_;
@@ -224,12 +257,10 @@ void weight_gradient(const Convolution& problem, const Threads& all_threads) {
   const auto tiling = winograd::choose_tiling(problem, plan.kernel);
   if (tiling && winograd::weight_gradient(problem, *tiling, plan.isa, plan.kernel, threads)) return;
 
-  const Index box_pixels =
-      plan.depthwise ? 512 : 1024 / size_of(plan.kernel.a_type) * (plan.kernel.row_run > 1 ? 2 : 1);
   const PixelFormat format =
       plan.format(smaller(plan.group_block, problem.groups), plan.channel_block);
   const BoxGrid grid =
-      fitting_boxes(problem.batch, plan.phase, format, box_pixels, cache_bytes() / 2);
+      fitting_boxes(problem.batch, plan.phase, format, plan.box_pixels(), cache_bytes() / 2);
 
   const Index sets = problem.result.elements() / problem.result.elements(problem.outer_rank);
   // The parts together may take as much memory as the operands, and no more.
@@ -254,7 +285,7 @@ void weight_gradient(const Convolution& problem, const Threads& all_threads) {
       task.features = take_block(digits, problem.features, plan.feature_block);
       task.groups = take_block(digits, problem.groups, plan.group_block);
       const Index part = digits.take(parts), set = digits.rest();
-      task.boxes = {grid.count() * part / parts, grid.count() * (part + 1) / parts};
+      task.boxes = share({0, grid.count()}, part, parts);
       task.first_image = set * problem.batch;
       task.first_row = split.first_row(part) + set * (rows / sets);
       if (plan.depthwise) {

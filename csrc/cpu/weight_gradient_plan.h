@@ -13,13 +13,24 @@ struct WeightGradientPlan {
         phase(make_phase(problem, 0)),
         pixels(problem.batch * phase.axes[0].outputs * phase.axes[1].outputs *
                phase.axes[2].outputs),
-        depthwise(
-            runs_depthwise(*isa.routines, problem.groups, problem.channels, problem.features)),
-        kernel(choose_microkernel(
-            isa, problem,
-            {pixels, depthwise ? 0 : phase.taps() * round_up(problem.channels, 8), 0, depthwise})),
+        grouped(grouped_microkernel(isa, problem)),
+        depthwise(grouped || runs_depthwise(*isa.routines, problem.groups, problem.channels,
+                                            problem.features)),
+        kernel(grouped ? *grouped
+                       : choose_microkernel(
+                             isa, problem,
+                             {pixels, depthwise ? 0 : phase.taps() * round_up(problem.channels, 8),
+                              0, depthwise})),
         granule(kGranuleBytes / size_of(kernel.b_type)) {
     const Index taps = phase.taps(), budget = cache_bytes() / 2 / size_of(kernel.sum_type);
+    if (grouped) {
+      // Few enough columns that the pixels in use stay in the first-level cache.
+      const Index columns =
+          even_piece(problem.groups * problem.features,
+                     smaller(budget / (taps * problem.channels), 128), kMaxVectorBytes / 4);
+      group_block = columns / problem.features;
+      return;
+    }
     if (depthwise) {
       const Index widest = smaller(budget / (taps * problem.channels * problem.features), 256);
       group_block = even_piece(problem.groups, widest, kMaxVectorBytes / 4);
@@ -48,6 +59,15 @@ struct WeightGradientPlan {
   Index blocks() const {
     return ceil_div(problem.groups, group_block) * ceil_div(problem.channels, channel_block) *
            ceil_div(problem.features, feature_block) * ceil_div(most_granules(), granule_block());
+  }
+
+  // A box, its copy and the next box should fit the cache together. It orders the sums, so it is
+  // chosen before `refine`.
+  Index box_pixels() const {
+    const Index size = size_of(kernel.a_type);
+    const Index longest = depthwise ? 512 : 1024 / size * (kernel.row_run > 1 ? 2 : 1);
+    const Index pixel_bytes = group_block * (channel_block + feature_block) * size;
+    return smaller(larger(cache_bytes() / 4 / pixel_bytes, depthwise ? 128 : longest / 2), longest);
   }
 
   // Makes at least this many blocks if they stay efficient. It changes the order of no sum.
@@ -91,7 +111,8 @@ struct WeightGradientPlan {
   const Isa& isa;
   const Phase phase;
   const Index pixels;
-  const bool depthwise;
+  const Microkernel* const grouped;
+  const bool depthwise;  // Vectors run across the groups, as they do for a grouped kernel too.
   const Microkernel& kernel;
   const Index granule;  // In values.
   Index group_block = 1;

@@ -42,6 +42,12 @@ Matrix Images::image(Index index) const {
   return image;
 }
 
+Matrix Images::pixels(const Phase& phase, const Box& box) const {
+  Index pixel = 0;
+  for (int i = 0; i < kSpatialAxes; ++i) pixel = pixel * phase.axes[i].outputs + box.axes[i].first;
+  return image(box.images.first).at(pixel, 0);
+}
+
 Window::Slots Window::slots(const Phase& phase, const Box& box, const PixelFormat& format,
                             int axis) {
   const PhaseAxis& a = phase.axes[axis];
@@ -196,6 +202,8 @@ bool runs_depthwise(const Routines& routines, Index groups, Index fan_in, Index 
 
 PixelFormat depthwise_format(const Microkernel& kernel, Index columns, Index fan_in,
                              Index fan_out) {
+  // A grouped kernel exchanges the channels itself.
+  if (kernel.form != Form::kDepthwise) fan_in = fan_out = 1;
   return {.type = kernel.a_type,
           .channels = columns / fan_out * fan_in,
           .pitch = fan_in * round_up(columns, kernel.column_step),

@@ -18,6 +18,8 @@ class Images {
 
   // Rows are the pixels of an image, and columns the channels.
   Matrix image(Index index) const;
+  // From the first output of a box on. For y, in which they are consecutive.
+  Matrix pixels(const Phase& phase, const Box& box) const;
   DType type() const { return origin_.type; }
   Index channels() const { return origin_.row_stride; }
 
@@ -90,7 +92,7 @@ BoxGrid fitting_boxes(Index images, const Phase& phase, const PixelFormat& forma
 // Whether a convolution's groups are so small that vectors should run across them.
 bool runs_depthwise(const Routines& routines, Index groups, Index fan_in, Index fan_out);
 
-// The format for the depthwise form with `columns` outputs, a whole number of groups.
+// The format for the depthwise or a grouped form with `columns` outputs, a whole number of groups.
 PixelFormat depthwise_format(const Microkernel& kernel, Index columns, Index fan_in, Index fan_out);
 
 }  // namespace xdnn::cpu

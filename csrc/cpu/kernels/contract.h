@@ -24,6 +24,12 @@ struct Block {
 // Depths are multiples of `depth_step`, and nothing beyond them is read. The old C is added last.
 //
 // A depthwise kernel computes C[m, n] (+)= sum over blocks of A[m][block.a + n] * B[block.b + n].
+//
+// The grouped kernels serve groups of `depth_step` channels and features, a power of two that fits
+// a vector. With r below that, and sums over the blocks, which have that depth or 1:
+//   kGrouped:         C[m, n ^ r] (+)= A[m][block.a + n] * B[block.b + r, n], summed over r too
+//   kGroupedGradient: C[m][r, n] (+)= A[m][block.a + n] * B[block.b + (n ^ r)]
+// There, C[m] is laid out like the other's B: in panels of one vector.
 struct Tile {
   const Byte* const* a;
   Index a_run_stride;
@@ -36,12 +42,17 @@ struct Tile {
   Index c_run_stride;
   Index runs, columns;
   bool accumulate;
+  // Cache lines to request, spread over the tile's work.
+  const Byte* const* upcoming = nullptr;
+  Index upcoming_count = 0;
 };
 
 enum class Form {
   kOuter,      // Vectors run along the columns.
   kDot,        // Vectors run along the depth: for a handful of columns.
   kDepthwise,  // Each column has its own A.
+  kGrouped,    // Each column reads the A of its neighbours in a vector.
+  kGroupedGradient,
 };
 
 struct Microkernel {
@@ -186,7 +197,8 @@ struct KernelSet {
 
 extern const KernelSet kPortableKernels, kAvx2Kernels, kAvx512Kernels, kVnniKernels, kBf16Kernels,
     kAmxKernels;
-// Scalar stand-ins for the last three, which only development builds have.
+extern const KernelSet kPortableGroupedKernels, kAvx2GroupedKernels, kAvx512GroupedKernels;
+// Scalar stand-ins for VNNI, BF16 and AMX, which only development builds have.
 extern const KernelSet kEmulatedVnniKernels, kEmulatedBf16Kernels, kEmulatedAmxKernels;
 
 }  // namespace xdnn::cpu

@@ -51,7 +51,9 @@ void matrix_tile(const Tile& tile) {
   with_constant<2>(tile.runs, [&](auto runs) {
     const Index tiles = ceil_div(tile.columns, kTileBytes / 4);
     const Byte* panel = tile.b;
+    Prefetcher prefetcher(tile, ceil_div(tiles, 2));
     for (Index first = 0; first < tiles; first += 2, panel += tile.panel_stride) {
+      prefetcher.step();
       with_constant<2>(tiles - first, [&](auto width) {
         matrix_panel<Unit, Types, decltype(runs)::value, width()>(tile, panel, first * kTileBytes);
       });

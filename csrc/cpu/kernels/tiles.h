@@ -1,7 +1,7 @@
 // The register-tiled microkernels. contract.h says what they compute.
 #pragma once
 
-#include "cpu/kernels/vector.h"
+#include "cpu/kernels/prefetcher.h"
 
 namespace xdnn::cpu {
 namespace {
@@ -106,7 +106,9 @@ void outer_tile(const Tile& tile) {
   with_constant<MaxRows>(tile.runs, [&](auto rows) {
     const Index vectors = ceil_div(tile.columns, kLanes<typename Arithmetic::Sum>);
     const Byte* panel = tile.b;
+    Prefetcher prefetcher(tile, ceil_div(vectors, MaxWidth));
     for (Index first = 0; first < vectors; first += MaxWidth, panel += tile.panel_stride) {
+      prefetcher.step();
       with_constant<MaxWidth>(vectors - first, [&](auto width) {
         outer_panel<Arithmetic, decltype(rows)::value, width()>(tile, panel, first * kVectorBytes);
       });
@@ -140,6 +142,7 @@ template <int RowCount, int Columns>
 
 template <int MaxRows, int MaxColumns>
 void dot_tile(const Tile& tile) {
+  Prefetcher(tile, 1).step();
   with_constant<MaxRows>(tile.runs, [&](auto rows) {
     const Byte* panel = tile.b;
     for (Index first = 0; first < tile.columns; first += MaxColumns, panel += tile.panel_stride) {
@@ -177,9 +180,12 @@ template <class Real, int MaxRows>
     // Few rows need more columns to hide the latency of a multiply-add.
     constexpr int kWidth = rows() <= 3 ? 4 : 2;
     const Index bytes = round_up(tile.columns * sizeof(Real), kVectorBytes);
+    Prefetcher prefetcher(tile, bytes / (kWidth * kVectorBytes) + 1);
+    prefetcher.step();
     Index offset = 0;
     for (; offset + kWidth * kVectorBytes <= bytes; offset += kWidth * kVectorBytes) {
       depthwise_columns<Real, rows(), kWidth>(tile, offset);
+      prefetcher.step();
     }
     for (; offset < bytes; offset += kVectorBytes) depthwise_columns<Real, rows(), 1>(tile, offset);
   });

@@ -54,7 +54,7 @@ struct Plan {
     task.rows = take_block(digits, rows.total, rows.block);
     task.group = digits.take(problem.groups);
     const Index part = digits.take(parts), set = digits.rest();
-    task.tiles = {set * tiles + tiles * part / parts, set * tiles + tiles * (part + 1) / parts};
+    task.tiles = share({set * tiles, (set + 1) * tiles}, part, parts);
     task.first_row = split.first_row(part) + set * tiling.taps() * rows.total;
     return task;
   }
