@@ -40,14 +40,8 @@ struct Loader {
 
   template <class Panel>
   XDNN_DEVICE void copy(Item item, Panel& panel) const {
-    // A work-item that has no neighbours takes a cache line at a time.
-    if constexpr (kThreads == 1) {
-      if (walk.run == 16)
-        return walk.along_depth ? copy_runs<16, true>(item, panel)
-                                : copy_runs<16, false>(item, panel);
-    }
     if (walk.run == 1) return copy_elements(item, panel);
-    walk.along_depth ? copy_runs<4, true>(item, panel) : copy_runs<4, false>(item, panel);
+    walk.along_depth ? copy_quads<true>(item, panel) : copy_quads<false>(item, panel);
   }
 
   XDNN_DEVICE bool is_real(int line, int k) const {
@@ -72,30 +66,23 @@ struct Loader {
     }
   }
 
-  template <int kRun, bool kAlongDepth, class Panel>
-  XDNN_DEVICE void copy_runs(Item item, Panel& panel) const {
-    constexpr unsigned kAcross = (kAlongDepth ? kDepth : kLines) / kRun;
+  template <bool kAlongDepth, class Panel>
+  XDNN_DEVICE void copy_quads(Item item, Panel& panel) const {
 #pragma unroll 1
-    for (unsigned run = item.thread(); run < kLines * kDepth / kRun; run += kThreads) {
-      const int line = kAlongDepth ? run / kAcross : run % kAcross * kRun;
-      const int k = kAlongDepth ? run % kAcross * kRun : run / kAcross;
-      Float4 quads[kRun / 4] = {};
+    for (unsigned first = 4 * item.thread(); first < kLines * kDepth; first += 4 * kThreads) {
+      const int line = kAlongDepth ? first / kDepth : first % kLines;
+      const int k = kAlongDepth ? first % kDepth : first / kLines;
+      Float4 v = {};
       if (is_real(line, k)) {
-        const Index first = offset(line, k);
-        with_type(factor.type, [&](auto x) {
-          const auto* source = reinterpret_cast<const decltype(x)*>(global(factor.data)) + first;
-#pragma unroll
-          for (int i = 0; i < kRun / 4; ++i) quads[i] = load4(source + 4 * i);
-        });
+        v = load4(factor.data, factor.type, offset(line, k));
         if (factor.zero) {
 #pragma unroll
-          for (int i = 0; i < kRun; ++i)
-            quads[i / 4][i % 4] -= lines[kAlongDepth ? line : line + i].zero;
+          for (int i = 0; i < 4; ++i) v[i] -= lines[kAlongDepth ? line : line + i].zero;
         }
       }
 #pragma unroll
-      for (int i = 0; i < kRun; ++i)
-        panel.put(kAlongDepth ? line : line + i, kAlongDepth ? k + i : k, quads[i / 4][i % 4]);
+      for (int i = 0; i < 4; ++i)
+        panel.put(kAlongDepth ? line : line + i, kAlongDepth ? k + i : k, v[i]);
     }
   }
 };

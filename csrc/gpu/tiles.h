@@ -7,6 +7,7 @@
 //   Memory                              its local memory, whose panels `lhs` and `rhs` have
 //                                       `put(line, k, value)`; a line is a row or a column
 //   Leaf(item, memory, lines, operands) starts the sums at 0
+//   copies(loader, panel)               optional: true if it has filled the panel a faster way
 //   multiply()                          adds the panels' product
 //   drain(store)                        calls `store(row, column, four sums)` over the tile
 #pragma once
@@ -64,8 +65,8 @@ struct TileLoop {
                                                     memory.rhs_depth};
     Leaf leaf(item, memory.leaf, memory.lines, task.operands);
     for (Index k = first; k < end; k += kDepth) {
-      lhs.copy(item, memory.leaf.lhs);
-      rhs.copy(item, memory.leaf.rhs);
+      copy(item, lhs, memory.leaf.lhs);
+      copy(item, rhs, memory.leaf.rhs);
       synchronize(item);
       locate_depth(item, memory, k + kDepth, end);
       leaf.multiply();
@@ -80,6 +81,14 @@ struct TileLoop {
           part, [&](int i) { return rows[row].result + columns[column + i].result; }, sums,
           int(smaller(column_count - column, 4)), task.result_quads);
     });
+  }
+
+  template <class Loader, class Panel>
+  static XDNN_DEVICE void copy(Item item, const Loader& loader, Panel& panel) {
+    if constexpr (requires { Leaf::copies(loader, panel); }) {
+      if (Leaf::copies(loader, panel)) return;
+    }
+    loader.copy(item, panel);
   }
 
   static XDNN_DEVICE void synchronize(Item item) {

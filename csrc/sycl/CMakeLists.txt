@@ -22,7 +22,8 @@ cmake_path(SET ONEDNN_LIB NORMALIZE "${ONEDNN_INCLUDE}/../lib")
 execute_process(COMMAND "${CMAKE_CXX_COMPILER}" -print-libgcc-file-name OUTPUT_VARIABLE LIBGCC)
 cmake_path(GET LIBGCC PARENT_PATH GCC_DIR)
 set(DPCPP "${ICPX}" --no-default-config "--gcc-install-dir=${GCC_DIR}" -fsycl -O2 -fp-model=precise
-          -fsycl-device-code-split=per_kernel -fno-sycl-instrument-device-code)
+          -fsycl-device-code-split=per_kernel -fno-sycl-instrument-device-code
+          -fno-sycl-id-queries-fit-in-int)
 
 include(../gpu/sources.cmake)
 set(SOURCES ${GPU_SOURCES} cpu_leaf.cc host_queue.cc leaves.cc library.cc onednn.cc onednn_choice.cc

@@ -8,10 +8,18 @@
 namespace xdnn::gpu {
 namespace {
 
+XDNN_DEVICE void prefetch(const float* address) {
+  constexpr auto kSpace = sycl::access::address_space::global_space;
+  sycl::ext::oneapi::experimental::static_address_cast<kSpace>(address).prefetch(1);
+}
+
 class CpuLeaf {
   // Twelve of AVX2's sixteen registers hold sums.
   static constexpr int kBlockRows = 6, kWidth = 16;
   using Vector = float __attribute__((ext_vector_type(kWidth)));
+  struct [[gnu::packed, gnu::aligned(16)]] Unaligned {
+    Vector vector;
+  };
 
  public:
   using Sum = float;
@@ -19,19 +27,55 @@ class CpuLeaf {
   // The last block ends in rows that stay 0.
   static constexpr int kStoredRows = round_up(kRows, kBlockRows);
 
+  struct alignas(Vector) LhsPanel {
+    static constexpr bool kAlongDepth = true;
+    static constexpr int kLines = kRows;
+    float values[kStoredRows][kDepth];
+
+    XDNN_DEVICE float& at(int row, int k) { return values[row][k]; }
+    XDNN_DEVICE void put(int row, int k, float value) { at(row, k) = value; }
+  };
+
+  struct alignas(Vector) RhsPanel {
+    static constexpr bool kAlongDepth = false;
+    static constexpr int kLines = kColumns;
+    float values[kColumns / kWidth][kDepth + 1][kWidth];  // One more, to spread over the cache.
+
+    XDNN_DEVICE float& at(unsigned column, int k) {
+      return values[column / kWidth][k][column % kWidth];
+    }
+    XDNN_DEVICE void put(int column, int k, float value) { at(column, k) = value; }
+  };
+
   struct Memory {
-    struct {
-      float values[kStoredRows][kDepth];
-      XDNN_DEVICE void put(int row, int k, float value) { values[row][k] = value; }
-    } lhs;
-    struct alignas(Vector) {
-      float values[kColumns / kWidth][kDepth + 1][kWidth];  // One more, to spread over the cache.
-      XDNN_DEVICE void put(unsigned column, int k, float value) {
-        values[column / kWidth][k][column % kWidth] = value;
-      }
-    } rhs;
+    LhsPanel lhs;
+    RhsPanel rhs;
     Vector sums[kColumns / kWidth][kStoredRows];
   };
+
+  // Moves whole vectors of f32 that lie as the panel needs them.
+  template <class Loader, class Panel>
+  static XDNN_DEVICE bool copies(const Loader& loader, Panel& panel) {
+    constexpr bool kAlongDepth = Panel::kAlongDepth;
+    if (loader.factor.type != DType::kF32 || loader.walk.run < kWidth ||
+        loader.walk.along_depth != kAlongDepth)
+      return false;
+    constexpr unsigned kCount = Panel::kLines * kDepth;
+    const auto line = [](unsigned i) { return kAlongDepth ? i / kDepth : i % Panel::kLines; };
+    const auto k = [](unsigned i) { return kAlongDepth ? i % kDepth : i / Panel::kLines; };
+    const auto* values = reinterpret_cast<const float*>(loader.factor.data);
+#pragma unroll 1
+    for (unsigned i = 0; i < kCount; i += kWidth) {
+      // No other work-item hides the wait for memory.
+      if (const unsigned later = i + 32 * kWidth; later < kCount)
+        prefetch(values + loader.offset(line(later), k(later)));
+      Vector v = 0;
+      if (loader.is_real(line(i), k(i)))
+        v = reinterpret_cast<const Unaligned*>(values + loader.offset(line(i), k(i)))->vector;
+      reinterpret_cast<Vector&>(panel.at(line(i), k(i))) = v;
+    }
+    return true;
+  }
 
   static bool takes(DType lhs, DType rhs) { return !are_integers(lhs, rhs); }
 
@@ -90,6 +134,7 @@ class CpuLeaf {
 static_assert(sizeof(TileLoop<CpuLeaf>::Memory) < kCpuLocalBytes);
 
 TileKernels cpu_tiles() {
+  // The speed is understated: small products lose little, and run the kernels that GPUs run.
   static constexpr TileKernel kKernels[] = {tile_kernel<CpuLeaf>("CPU", 4, 32)};
   return kKernels;
 }

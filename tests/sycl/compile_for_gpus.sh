@@ -33,7 +33,7 @@ fetch_ocloc() {
 [[ -x $work/bin/ocloc ]] || fetch_ocloc
 export PATH=$work/bin:$PATH
 compile=("$icpx" "$@" -fsycl -fsycl-targets=spir64_gen -fsycl-device-code-split=per_kernel
-  -fno-sycl-instrument-device-code -fp-model=precise -O2 -fPIC)
+  -fno-sycl-instrument-device-code -fno-sycl-id-queries-fit-in-int -fp-model=precise -O2 -fPIC)
 
 mkdir -p "$work/objects"
 general=()
