@@ -16,10 +16,10 @@ from jax.interpreters import mlir
 from jax_xpu_dnn.backends import ffi
 from jax_xpu_dnn.problem import BYTE_TYPES, Call, Matmul, Pass
 
-# Up to these counts of channels our kernels are faster than cuDNN's: on the wider side of each of
-# several groups, and on the narrower side of a convolution without groups.
-_GROUP_CHANNELS = 32
-_FEW_CHANNELS = 8
+# Our kernels are faster than cuDNN's if one side of each group has at most the first count of
+# channels, or both have at most the second: without groups, and with.
+_NARROW_SIDE = 8
+_NARROW_SIDES = (16, 32)
 
 
 @functools.cache
@@ -72,7 +72,7 @@ def left_to_xla(call: Call, operands: Sequence[Any]) -> str | None:
     is_gradient = problem.kind is Pass.WEIGHTS
     *_, channels, width = problem.result_shape(lhs.shape, rhs.shape) if is_gradient else rhs.shape
     sides = channels, width // problem.groups
-    if min(sides) > _FEW_CHANNELS and (problem.groups == 1 or max(sides) > _GROUP_CHANNELS):
+    if min(sides) > _NARROW_SIDE and max(sides) > _NARROW_SIDES[problem.groups > 1]:
         return "cuDNN is faster at a dense convolution"
     if not kernel_name(call, operands).startswith("tuned"):
         return "none of our tuned kernels takes it"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,6 +12,13 @@ from jax import lax
 
 from jax_xpu_dnn.backends import xla
 from jax_xpu_dnn.problem import Call, Convolution, Matmul, Pass
+
+
+def _transposed(
+    linear: Callable[..., jax.Array], like: jax.Array, cotangent: jax.Array
+) -> jax.Array:
+    result: jax.Array = jax.linear_transpose(linear, like)(cotangent)[0]
+    return result
 
 
 def _convolve(problem: Convolution, lhs: jax.Array, rhs: jax.Array, **options: Any) -> jax.Array:
@@ -40,11 +48,11 @@ def _convolve(problem: Convolution, lhs: jax.Array, rhs: jax.Array, **options: A
         return forward(lhs, rhs)
     result = lax.full_like(lhs, 0, shape=problem.result_shape(lhs.shape, rhs.shape))
     if problem.kind is Pass.WEIGHTS:
-        return jax.vjp(lambda w: forward(lhs, w), result)[1](rhs)[0]  # type: ignore[no-any-return]
+        return _transposed(lambda w: forward(lhs, w), result, rhs)
     # XLA knows a data gradient by its reversed weights. Without the barrier, the reversal would
     # cancel against the one that `conv_transpose` makes.
     w = lax.optimization_barrier(rhs) if any(stride > 1 for stride in problem.stride) else rhs
-    return jax.vjp(lambda x: forward(x, w), result)[1](lhs)[0]  # type: ignore[no-any-return]
+    return _transposed(lambda x: forward(x, w), result, lhs)
 
 
 def _contract(call: Call, lhs: jax.Array, rhs: jax.Array, sum_type: np.dtype[Any]) -> jax.Array:

@@ -1,0 +1,42 @@
+include(CheckLanguage)
+check_language(CUDA)
+if(NOT CMAKE_CUDA_COMPILER)
+  unset(CMAKE_CUDA_COMPILER CACHE)
+  message(FATAL_ERROR "JAX_XPU_DNN_CUDA=ON needs nvcc, from the CUDA toolkit 12 or later, and none "
+                      "was found. Put it on the PATH, or set CUDACXX to its path.")
+endif()
+set(CMAKE_CUDA_ARCHITECTURES 80-real 90 CACHE STRING "Machine code for 8.0 and 9.0, and PTX")
+enable_language(CUDA)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+
+include(../gpu/sources.cmake)
+set_source_files_properties(${GPU_SOURCES} PROPERTIES LANGUAGE CUDA)
+add_library(cuda_backend STATIC ${GPU_SOURCES}
+  depthwise.cu
+  depthwise_gradient.cu
+  narrow.cu
+  narrow_gradient.cu
+  operations.cu
+  output.cu
+  partial_sums.cu
+  planes.cu
+  tiles.cu
+  toeplitz.cu
+  toeplitz_gradient.cu
+  units.cu)
+# The activations that these have inline divide within 2 ulp, and so need no subroutine.
+set_source_files_properties(depthwise.cu narrow.cu toeplitz.cu PROPERTIES COMPILE_OPTIONS -prec-div=false)
+target_include_directories(cuda_backend PUBLIC ..)
+# Plans are aggregates that are filled in step by step, and the host compiler has no `unroll`.
+target_compile_options(cuda_backend PRIVATE --expt-relaxed-constexpr -Xfatbin=-compress-all
+  -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers,-Wno-unknown-pragmas
+  $<$<BOOL:${JAX_XPU_DNN_DEVELOP}>:-Werror=all-warnings>)
+
+nanobind_add_module(_cuda STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ../ffi/cuda_module.cc)
+target_compile_options(_cuda PRIVATE ${WARNINGS})
+target_link_libraries(_cuda PRIVATE cuda_backend ffi)
+# Keeps the static runtime's symbols apart from those of JAX's own.
+target_link_options(_cuda PRIVATE LINKER:--exclude-libs,ALL)
+install(TARGETS _cuda LIBRARY DESTINATION jax_xpu_dnn COMPONENT cuda)

@@ -1,0 +1,35 @@
+// The tuned kernels. Each takes a convolution whose factors have one float type, with no outer
+// axes and no empty array, that `Tiling` can hold.
+#pragma once
+
+#include <functional>
+
+#include "common/problem.h"
+#include "gpu/numbers.h"
+
+namespace xdnn::cuda {
+
+// Enqueues a planned problem, which must outlive it. Empty if the kernel cannot take the problem.
+using Launch = std::function<void(gpu::Stream&)>;
+
+// One channel for each group, in f32 arithmetic.
+Launch plan_depthwise(const Convolution& problem);
+Launch plan_depthwise_gradient(const Convolution& problem);
+
+// One channel for each group and many taps, on tensor cores.
+Launch plan_toeplitz(const Convolution& problem);
+Launch plan_toeplitz_gradient(const Convolution& problem);
+
+// Few channels on either side of each group, on tensor cores.
+Launch plan_narrow(const Convolution& problem);
+Launch plan_narrow_gradient(const Convolution& problem);
+
+// Calls `visit` with a value of the C++ type that stores a float type.
+template <class Visit>
+void with_float(DType type, Visit visit) {
+  if (type == DType::kBF16) return visit(gpu::BFloat16{});
+  if (type == DType::kF16) return visit(gpu::Float16{});
+  visit(float{});
+}
+
+}  // namespace xdnn::cuda

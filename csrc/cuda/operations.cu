@@ -1,0 +1,139 @@
+#include "cuda/operations.h"
+
+#include <algorithm>
+
+#include "cuda/kernels.h"
+#include "cuda/tiles.h"
+#include "gpu/operations.h"
+
+namespace xdnn::cuda {
+namespace {
+
+struct TunedKernel {
+  const char* name;
+  Launch (*convolve)(const Convolution&);
+  Launch (*weight_gradient)(const Convolution&);
+};
+
+// The first that takes a problem runs it.
+constexpr TunedKernel kTunedKernels[] = {
+    {"tuned depthwise, on tensor cores", plan_toeplitz, plan_toeplitz_gradient},
+    {"tuned depthwise", plan_depthwise, plan_depthwise_gradient},
+    {"tuned for few channels, on tensor cores", plan_narrow, plan_narrow_gradient}};
+
+struct Choice {
+  const char* name = nullptr;
+  Launch launch;
+};
+
+Choice choose(const Convolution& problem) {
+  const DType type = problem.lhs.type;
+  if (!is_float(type) || type == DType::kF64 || problem.rhs.type != type ||
+      problem.result.type == DType::kF64 || !Tiling::can_hold(problem))
+    return {};
+  for (const Array* array : {&problem.lhs, &problem.rhs, &problem.result}) {
+    if (array->elements() == 0) return {};
+  }
+  for (const TunedKernel& kernel : kTunedKernels) {
+    const auto plan = problem.pass == Pass::kWeights ? kernel.weight_gradient : kernel.convolve;
+    if (Launch launch = plan(problem)) return {kernel.name, std::move(launch)};
+  }
+  return {};
+}
+
+// The problem at one index of its outer axes.
+Convolution slice(Convolution problem, Index index) {
+  const std::vector<Index> outer = problem.result.shape;
+  const auto narrow = [&](Array& array) {
+    Index rest = index, offset = 0;
+    for (int axis = problem.outer_rank - 1; axis >= 0; rest /= outer[axis--])
+      offset += rest % outer[axis] * array.stride(axis);
+    if (array.data) array.data += offset * size_of(array.type);
+    std::fill_n(array.shape.begin(), smaller(problem.outer_rank, array.rank()), 1);
+  };
+  for (Array* array : {&problem.lhs, &problem.rhs, &problem.result, &problem.accumulator})
+    narrow(*array);
+  for (Step& step : problem.steps) std::ranges::for_each(step.operands, narrow);
+  return problem;
+}
+
+// The problem as a few without outer axes, for the tuned kernels; none if it cannot be.
+std::vector<Convolution> without_outer_axes(const Convolution& problem) {
+  constexpr Index kMostLaunches = 16;
+  const auto outer_size = [&](const Array& array) {
+    return array.elements() / larger(array.elements(problem.outer_rank), 1);
+  };
+  const Index count = outer_size(problem.result);
+  std::vector<Convolution> parts;
+  if (problem.pass != Pass::kWeights && outer_size(problem.rhs) == 1 &&
+      outer_size(problem.lhs) == count) {
+    parts.push_back(problem);
+    parts[0].batch *= count;
+  } else if (count <= kMostLaunches) {
+    for (Index i = 0; i < count; ++i) parts.push_back(slice(problem, i));
+    for (const Step& step : problem.steps) {
+      for (int axis = 0; step.op == Op::kDropout && axis < problem.outer_rank; ++axis) {
+        if (step.index_strides[axis] != 0) return {};
+      }
+    }
+  }
+  return parts;
+}
+
+void enqueue(const Matmul& problem, Stream stream) { gpu::run(problem, stream); }
+
+void enqueue(const Convolution& problem, Stream stream) {
+  const std::vector<Convolution> parts = without_outer_axes(problem);
+  std::vector<Launch> launches;
+  for (const Convolution& part : parts) launches.push_back(choose(part).launch);
+  if (launches.empty() || !launches[0]) return gpu::run(problem, stream);
+  // The tuned kernels use 16-byte accesses wherever shapes allow them. XLA aligns every buffer so.
+  for (const Array* array : {&problem.lhs, &problem.rhs, &problem.result}) {
+    if (!is_aligned(array->data, kChunkBytes))
+      throw std::invalid_argument("a buffer is not aligned to 16 bytes");
+  }
+  for (const Launch& launch : launches) launch(stream);
+}
+
+}  // namespace
+
+template <class Problem>
+void run(const Problem& problem, CUstream_st* stream, Allocate allocate) {
+  enqueue(problem, Stream(stream, std::move(allocate)));
+}
+
+template <class Problem>
+void rehearse(const Problem& problem, Allocate allocate) {
+  enqueue(problem, Stream::dry(std::move(allocate)));
+}
+
+template <class Problem>
+std::string kernel_name(const Problem& problem) {
+  if constexpr (std::is_same_v<Problem, Convolution>) {
+    const std::vector<Convolution> parts = without_outer_axes(problem);
+    if (const char* name = parts.empty() ? nullptr : choose(parts[0]).name) return name;
+  }
+  return gpu::kernel_name(problem);
+}
+
+template void run(const Convolution&, CUstream_st*, Allocate);
+template void run(const Matmul&, CUstream_st*, Allocate);
+template void rehearse(const Convolution&, Allocate);
+template void rehearse(const Matmul&, Allocate);
+template std::string kernel_name(const Convolution&);
+template std::string kernel_name(const Matmul&);
+
+std::string device_error() {
+  int driver = 0, count = 0;
+  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) return {};
+  if (cudaGetDeviceCount(&count) == cudaErrorInsufficientDriver)
+    return "the driver is older than the CUDA toolkit that built the extension";
+  for (int device = 0; device < count; ++device) {
+    int major = 0;
+    check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
+    if (major < 8) return "GPU " + std::to_string(device) + " has a compute capability below 8.0";
+  }
+  return {};
+}
+
+}  // namespace xdnn::cuda
