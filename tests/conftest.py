@@ -1,5 +1,7 @@
 """Fixtures that force the backend and the instruction set, so that XLA never passes for us."""
 
+import os
+
 import hypothesis
 import jax
 import numpy as np
@@ -24,6 +26,13 @@ hypothesis.settings.register_profile(
     "search", hypothesis.settings.get_profile("seeded"), max_examples=300, derandomize=False
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure():
+    # Several test processes share a GPU, and the tolerances there leave no room for TF32.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if jax.default_backend() != "cpu":
+        jax.config.update("jax_default_matmul_precision", "highest")
 
 
 def pytest_addoption(parser):

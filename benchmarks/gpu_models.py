@@ -1,0 +1,68 @@
+"""Times a training step of whole networks on a GPU under `accelerate`, beside stock JAX."""
+
+import argparse
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+import jax_xpu_dnn as xdnn
+from benchmarks import timing
+from benchmarks.gpu import DTYPES
+from examples import models
+
+
+class ConvNeXtTiny(nn.Module):
+    """Takes `[N, H, W, 3]`. Layer scale and stochastic depth are left out."""
+
+    @nn.compact
+    def __call__(self, x, train=False):
+        for stage, (features, blocks) in enumerate(((96, 3), (192, 3), (384, 9), (768, 3))):
+            if stage == 0:
+                x = nn.LayerNorm()(nn.Conv(features, (4, 4), 4)(x))
+            else:
+                x = nn.Conv(features, (2, 2), 2)(nn.LayerNorm()(x))
+            for _ in range(blocks):
+                y = nn.LayerNorm()(nn.Conv(features, (7, 7), feature_group_count=features)(x))
+                x += nn.Dense(features)(nn.gelu(nn.Dense(4 * features)(y)))
+        return nn.Dense(1000)(nn.LayerNorm()(x.mean((1, 2))))
+
+
+MODELS = {"MobileNetV2": models.MobileNetV2, "ConvNeXt-T": ConvNeXtTiny}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--batch", type=int, default=128)
+    parser.add_argument("--dtype", choices=DTYPES, default="bf16")
+    parser.add_argument("--seconds", type=float, default=1, help="for each contender")
+    options = parser.parse_args()
+
+    dtype, key = DTYPES[options.dtype], jax.random.key(0)
+    images = jax.random.normal(key, (options.batch, 224, 224, 3), dtype)
+    labels = jax.random.randint(key, (options.batch,), 0, 1000)
+    print(
+        f"Milliseconds for a training step, batch {options.batch}, 224x224, {options.dtype}, "
+        f"on {jax.devices()[0].device_kind}; jax {jax.__version__}.\n"
+    )
+    header = ["model", "accelerate", "stock JAX", "JAX / ours", "our loss", "JAX's loss"]
+    table = timing.Table(header, options.models)
+    for name in options.models:
+        model = MODELS[name]()
+        with jax.default_device(jax.devices("cpu")[0]):  # Spares the GPU compiler's autotuning.
+            variables = {"batch_stats": {}} | jax.device_get(models.seeded_variables(model))
+        variables["params"] = jax.tree.map(lambda x: x.astype(dtype), variables["params"])
+        step, args = models.training_step(model), (jax.device_put(variables), images, labels)
+        runs = {
+            "ours": functools.partial(xdnn.accelerate(step), *args),
+            "jax": functools.partial(jax.jit(step), *args),
+        }
+        losses = [f"{run()[1].astype(jnp.float32):.3f}" for run in runs.values()]
+        ours, stock = timing.measure(runs, options.seconds).values()
+        table.row(name, *map(timing.milliseconds, (ours, stock)), f"{stock / ours:.2f}", *losses)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""Programs lowered for CUDA, which needs no GPU."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import jax_xpu_dnn as xdnn
+from tests.cases import Case
+from tests.cuda.test_tuned_kernels import LAYERS, passes_of
+from tests.harness import BF16, F32, I8
+
+
+def lowered(function, shapes, dtype=BF16, backend="auto"):
+    args = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+    with xdnn.use_backend(backend), jax.default_matmul_precision("default"):
+        return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def our_calls(text):
+    return re.findall(r"custom_call @jax_xpu_dnn_(\w+)", text)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_auto_gives_these_layers_to_our_kernels(extension, name):
+    _, case = LAYERS[name]
+    text = lowered(passes_of(case), (case.x, case.w, case.y))
+    passes = "", "_backward_data", "_backward_weights"
+    assert our_calls(text) == [f"workspace_convolution{suffix}" for suffix in passes]
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_auto_leaves_dense_work_to_xla_in_its_own_type(extension, groups):
+    case = Case((2, 16, 16, 256), 256, stride=2, padding=1, groups=groups)
+    text = lowered(passes_of(case), (case.x, case.w, case.y))
+    convolutions = re.findall(r"stablehlo.convolution.*", text)
+    assert len(convolutions) == 3 and not our_calls(text)
+    assert not any("f32" in line for line in convolutions)
+    assert "pad = [[1, 1], [1, 1]]" in convolutions[0]
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16, I8], ids=str)
+def test_native_takes_a_matmul_that_auto_leaves(extension, dtype):
+    shapes = (100, 300), (300, 70)
+    assert our_calls(lowered(xdnn.matmul, shapes, dtype, "native")) == ["workspace_matmul"]
+    assert not our_calls(lowered(xdnn.matmul, shapes, dtype))
+
+
+def test_native_refuses_float64(extension, x64):
+    with pytest.raises(ValueError, match="no float64"):
+        lowered(xdnn.matmul, ((4, 4), (4, 4)), np.float64, "native")
+
+
+WITHOUT_THE_EXTENSION = """
+import sys, warnings
+sys.modules["jax_xpu_dnn._cuda"] = None
+from tests.cuda.test_lowering import LAYERS, lowered, our_calls, passes_of
+warnings.simplefilter("always")
+for _, case in (LAYERS["3x3"], LAYERS["stem"]):
+    assert not our_calls(lowered(passes_of(case), (case.x, case.w, case.y)))
+lowered(passes_of(case), (case.x, case.w, case.y), backend="native")
+"""
+
+
+def test_without_the_extension_auto_warns_once_and_native_raises():
+    command = [sys.executable, "-c", WITHOUT_THE_EXTENSION]
+    errors = subprocess.run(
+        command, capture_output=True, text=True, cwd=Path(__file__).parents[2]
+    ).stderr
+    assert len(re.findall("UserWarning: .*JAX_XPU_DNN_CUDA=ON", errors)) == 1
+    assert re.search("ValueError: backend='native' cannot run .*JAX_XPU_DNN_CUDA=ON", errors)
