@@ -1,5 +1,6 @@
 """Convolution geometries, how to draw them, and the checks that run on any of them."""
 
+import collections
 import dataclasses
 
 import jax
@@ -89,23 +90,36 @@ def cases(draw):
     return Case(x, groups * features, kernel, stride, padding, dilation, groups, layout)
 
 
-def check_float_passes(backend, case, dtype=F32, **options):
-    """The convolution and both its gradients."""
-    x, w, dy = randoms(case.x, case.w, case.y, dtype=dtype)
+Passes = collections.namedtuple("Passes", "y dx dw")
+
+
+def three_passes(case, **options):
+    """The convolution and both its gradients, as a function of x, w and dy."""
     options |= case.options
 
     def passes(x, w, dy):
-        return {
-            "y": xdnn.convolution(x, w, **options),
-            "dx": xdnn.convolution_backward_data(dy, w, x.shape, **options),
-            "dw": xdnn.convolution_backward_weights(dy, x, w.shape, **options)[0],
-        }
+        return Passes(
+            xdnn.convolution(x, w, **options),
+            xdnn.convolution_backward_data(dy, w, x.shape, **options),
+            xdnn.convolution_backward_weights(dy, x, w.shape, **options)[0],
+        )
 
-    expected = {
-        "y": case.activations(oracle.convolution(x, w, **case.geometry)),
-        "dx": case.activations(oracle.backward_data(dy, w, case.x, **case.geometry)),
-        "dw": case.weights(oracle.backward_weights(dy, x, case.w, **case.geometry)),
-    }
+    return passes
+
+
+def expected_passes(case, x, w, dy):
+    """From channels-last operands, in the case's layout."""
+    with np.errstate(invalid="ignore"):
+        return Passes(
+            case.activations(oracle.convolution(x, w, **case.geometry)),
+            case.activations(oracle.backward_data(dy, w, case.x, **case.geometry)),
+            case.weights(oracle.backward_weights(dy, x, case.w, **case.geometry)),
+        )
+
+
+def check_float_passes(backend, case, dtype=F32, **options):
+    x, w, dy = randoms(case.x, case.w, case.y, dtype=dtype)
+    passes, expected = three_passes(case, **options), expected_passes(case, x, w, dy)
     args = case.activations(x), case.weights(w), case.activations(dy)
     with jax.enable_x64(dtype == F64):
         backend.check(passes, args, expected, dtype=dtype)

@@ -12,7 +12,7 @@ import pytest
 
 import jax_xpu_dnn as xdnn
 from tests import oracle
-from tests.cases import Case, check_float_passes
+from tests.cases import Case, check_float_passes, expected_passes, three_passes
 from tests.harness import BF16, F16, F32, F64, I8, random, randoms, using_isa
 
 VECTOR_ISAS = pytest.mark.parametrize("isa", ["portable", "avx2", "avx512"], indirect=True)
@@ -44,28 +44,6 @@ LAYERS = {
     "1d_tiles_of_3": (Case((200, 6, 256), 256, padding=1), "F(3, 3)"),
     "3x5": (Case((2, 23, 20, 100), 128, (3, 5), padding=((1, 1), (2, 2))), "F(4, 3)"),
 }
-
-
-def three_passes(case, **options):
-    options |= case.options
-
-    def passes(x, w, dy):
-        return (
-            xdnn.convolution(x, w, **options),
-            xdnn.convolution_backward_data(dy, w, x.shape, **options),
-            xdnn.convolution_backward_weights(dy, x, w.shape, **options)[0],
-        )
-
-    return passes
-
-
-def expected_passes(case, x, w, dy):
-    with np.errstate(invalid="ignore"):
-        return (
-            oracle.convolution(x, w, **case.geometry),
-            oracle.backward_data(dy, w, case.x, **case.geometry),
-            oracle.backward_weights(dy, x, case.w, **case.geometry),
-        )
 
 
 def kernel_names(isa, case, dtype=F32, **options):
@@ -251,8 +229,9 @@ def test_quantized_weights_with_float_activations(isa):
 
 DIGEST = """
 import hashlib, numpy as np
+from tests.cases import three_passes
 from tests.harness import Backend, randoms
-from tests.test_winograd import LAYERS, three_passes
+from tests.test_winograd import LAYERS
 
 digest = hashlib.sha256()
 for name in ("ragged_by_1_and_3", "many_blocks", "groups", "3d", "1d"):

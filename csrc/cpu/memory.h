@@ -36,9 +36,11 @@ class Scratch {
 // A row size of at least `bytes` whose multiples spread over the cache's sets.
 inline Index spread_stride(Index bytes) { return round_up(bytes, 64) | 64; }
 
-// Starts to load the head of a row. The processor finds the rest by itself.
+// The head of a row that is worth requesting. The processor finds the rest by itself.
+inline constexpr Index kHeadBytes = 1024;
+
 inline void prefetch(const Byte* row, Index bytes) {
-  for (Index i = 0; i < smaller(bytes, 1024); i += 64) {
+  for (Index i = 0; i < smaller(bytes, kHeadBytes); i += 64) {
     __builtin_prefetch(row + i, 0, 2);
     asm volatile("");  // GCC deletes a loop that only prefetches.
   }

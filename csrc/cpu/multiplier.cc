@@ -14,10 +14,18 @@ Multiplier::~Multiplier() {
 
 void Multiplier::announce_rows(const RowSet& a, Interval runs, std::span<const Block> blocks,
                                Index columns) {
-  // A depthwise tile has too little work to repay more than the tap that comes into reach last.
-  const bool depthwise = kernel_.form != Form::kOuter && kernel_.form != Form::kDot;
-  for (const Block& block : depthwise && !blocks.empty() ? blocks.last(1) : blocks) {
-    const Index bytes = (depthwise ? columns : block.depth) * size_of(kernel_.a_type);
+  if (runs.size() == 0) return;
+  // The tile before has read up to its last row's end.
+  const Index previous = a.starts[runs.first - 1], advance = a.starts[runs.end - 1] - previous;
+  // Only the outer form has enough work to repay more than the taps that come into reach last.
+  const bool outer = kernel_.form == Form::kOuter, deep = outer || kernel_.form == Form::kDot;
+  for (const Block& block : outer || blocks.empty() ? blocks : blocks.last(1)) {
+    const Index bytes = (deep ? block.depth : columns) * size_of(kernel_.a_type);
+    // Rows that touch or overlap, as neighbouring outputs' lines of taps do, are one run of memory.
+    if (advance > 0 && advance <= runs.size() * smaller(bytes, kHeadBytes)) {
+      next_tile_.add(a.base + previous + block.a + bytes, advance);
+      continue;
+    }
     for (Index run = runs.first; run < runs.end; ++run)
       next_tile_.add_head(a.base + a.starts[run] + block.a, bytes);
   }

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "cpu/kernels/contract.h"
+#include "cpu/memory.h"
 
 namespace xdnn::cpu {
 
@@ -16,14 +17,15 @@ class Upcoming {
  public:
   // These are only hints, so what does not fit is left out.
   void add(const Byte* data, Index bytes) {
-    const Index count = smaller(ceil_div(bytes, 64), Index(lines_.size()) - count_);
-    const Byte** lines = lines_.data() + count_;
-    for (Index i = 0; i < count; ++i) lines[i] = data + i * 64;
-    count_ += count;
+    Index count = count_;
+    for (Index i = 0; i < bytes && count < Index(lines_.size()); i += 64) {
+      lines_[count++] = data + i;
+      asm("");  // Most runs are too short to repay vectorizing this.
+    }
+    count_ = count;
   }
 
-  // The processor finds the rest of a long row by itself.
-  void add_head(const Byte* row, Index bytes) { add(row, smaller(bytes, 1024)); }
+  void add_head(const Byte* row, Index bytes) { add(row, smaller(bytes, kHeadBytes)); }
 
   // For a matrix with contiguous rows.
   void add(const Matrix& matrix, Index rows, Index columns) {

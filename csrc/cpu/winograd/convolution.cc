@@ -11,13 +11,13 @@
 namespace xdnn::cpu::winograd {
 namespace {
 
+// A block of tiles by a block of columns.
 struct Task {
   Index set, group;
   Interval tiles, columns;
 };
 
-// A task is a block of tiles by a block of columns. A thread may hold all chunks of one operand
-// while its next tasks move along the other.
+// A thread may hold all chunks of one operand while its next tasks move along the other.
 enum class Held { kNothing, kTiles, kWeights };
 
 struct Plan {
