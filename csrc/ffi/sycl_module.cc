@@ -23,7 +23,7 @@ NB_MODULE(_sycl, module) {
 
   nb::module_ onednn = module.def_submodule("onednn");
   onednn.def("version", [] { return sycl_library().onednn_version(); });
-  onednn.def("trust_integer_kernels",
-             [](bool trusted) { sycl_library().trust_integer_kernels(trusted); });
+  onednn.def("allow_narrow_types",
+             [](bool allowed) { sycl_library().allow_narrow_types(allowed); });
   define_kernel_names(onednn, names_of(xpu::Backend::kOneDnn));
 }

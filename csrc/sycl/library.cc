@@ -46,7 +46,7 @@ const Library xdnn_sycl_library = {
     .devices = [] { return HostQueue::get().devices(); },
     .onednn_version = onednn::version,
     .force_staging = [](bool forced) { return HostQueue::get().force_staging(forced); },
-    .trust_integer_kernels = onednn::trust_integer_kernels,
+    .allow_narrow_types = onednn::allow_narrow_types,
 #ifdef XDNN_STAND_INS
     .use_xmx_stand_in = xdnn::gpu::use_xmx_stand_in,
 #else

@@ -37,8 +37,8 @@ struct Library {
   std::string (*onednn_version)();
   // For tests: copy the arrays even if the device can read host memory. Gives the bytes copied.
   Index (*force_staging)(bool);
-  // For tests: use oneDNN's 8-bit kernels even on a processor where they saturate.
-  void (*trust_integer_kernels)(bool);
+  // For tests: on a processor too, oneDNN takes the factors in their own types.
+  void (*allow_narrow_types)(bool);
   // For tests: see sycl/leaves.h. Null unless this is a development build.
   void (*use_xmx_stand_in)(int lanes);
 };

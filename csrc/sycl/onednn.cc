@@ -18,7 +18,7 @@ using Arguments = std::unordered_map<int, memory>;
 
 constexpr std::size_t kMaxPlans = 256;
 
-std::atomic<bool> any_integer_kernel = false;
+std::atomic<bool> narrow_on_processor = false;
 
 // A primitive, ready to run.
 struct Stage {
@@ -60,6 +60,18 @@ struct Plan {
   memory::desc packed;  // A convolution's weights or their gradient, in oneDNN's layout.
 };
 
+std::variant<Plan, Obstacle> make_plan(const Request& request, const dnnl::engine& engine) {
+  const auto choice = choose(request, engine);
+  if (const auto* obstacle = std::get_if<Obstacle>(&choice)) return *obstacle;
+  try {
+    return Plan(request, std::get<Choice>(choice), engine);
+  } catch (const dnnl::error& error) {
+    // On a GPU it accepts some problems for which it then cannot generate code.
+    if (error.status == dnnl_out_of_memory) throw std::bad_alloc();
+    return "failed to build its kernel";
+  }
+}
+
 // oneDNN's objects for one queue. Hold `mutex` to use them.
 class Session {
  public:
@@ -72,26 +84,23 @@ class Session {
   }
 
   explicit Session(sycl::queue& queue)
-      : engine(dnnl::sycl_interop::make_engine(queue.get_device(), queue.get_context())),
-        stream_(dnnl::sycl_interop::make_stream(engine, queue)) {}
+      : engine_(dnnl::sycl_interop::make_engine(queue.get_device(), queue.get_context())),
+        stream_(dnnl::sycl_interop::make_stream(engine_, queue)) {}
 
-  // Null if the problem is one for our kernels. The plan used longest ago makes room.
-  const Plan* plan(const Request& request) {
+  // The plan that was used longest ago makes room.
+  const std::variant<Plan, Obstacle>& plan(const Request& request) {
     auto found = plans_.find(request);
     if (found == plans_.end()) {
-      Entry entry;
-      if (const auto choice = choose(request, engine); std::holds_alternative<Choice>(choice))
-        entry.plan.emplace(request, std::get<Choice>(choice), engine);
       if (plans_.size() == kMaxPlans)
         plans_.erase(std::ranges::min_element(plans_, {}, [](auto& x) { return x.second.used; }));
-      found = plans_.emplace(request, std::move(entry)).first;
+      found = plans_.emplace(request, Entry{make_plan(request, engine_)}).first;
     }
     found->second.used = ++clock_;
-    return found->second.plan ? &*found->second.plan : nullptr;
+    return found->second.plan;
   }
 
   memory view(const memory::desc& layout, void* data) const {
-    return dnnl::sycl_interop::make_memory(layout, engine, dnnl::sycl_interop::memory_kind::usm,
+    return dnnl::sycl_interop::make_memory(layout, engine_, dnnl::sycl_interop::memory_kind::usm,
                                            data);
   }
 
@@ -112,11 +121,10 @@ class Session {
   }
 
   std::mutex mutex;
-  const dnnl::engine engine;
 
  private:
   struct Entry {
-    std::optional<Plan> plan;
+    std::variant<Plan, Obstacle> plan;
     std::uint64_t used = 0;
   };
 
@@ -132,6 +140,7 @@ class Session {
            sycl::info::event_command_status::complete;
   }
 
+  dnnl::engine engine_;
   dnnl::stream stream_;
   std::map<Request, Entry> plans_;
   std::uint64_t clock_ = 0;
@@ -192,23 +201,25 @@ void run_plan(const Contraction& problem, const Request& request, const Plan& pl
 }  // namespace
 
 bool run(const Problem& problem, gpu::Stream& stream) {
-  const auto described = request_of(problem, any_integer_kernel);
+  const auto described = request_of(problem, narrow_on_processor);
   const Request* request = std::get_if<Request>(&described);
   if (!request) return false;
   Session& session = Session::of(*stream.native());
   const std::lock_guard lock(session.mutex);
-  const Plan* plan = session.plan(*request);
+  const Plan* plan = std::get_if<Plan>(&session.plan(*request));
   if (plan) run_plan(contraction(problem), *request, *plan, session, stream);
   return plan;
 }
 
 std::variant<std::string, Obstacle> kernel_name(const Problem& problem, sycl::queue& queue) {
-  const auto described = request_of(problem, any_integer_kernel);
+  const auto described = request_of(problem, narrow_on_processor);
   if (const auto* obstacle = std::get_if<Obstacle>(&described)) return *obstacle;
   const Request& request = std::get<Request>(described);
-  const auto chosen = choose(request, Session::of(queue).engine);
-  if (const auto* obstacle = std::get_if<Obstacle>(&chosen)) return *obstacle;
-  const Choice& choice = std::get<Choice>(chosen);
+  Session& session = Session::of(queue);
+  const std::lock_guard lock(session.mutex);
+  const auto& plan = session.plan(request);
+  if (const auto* obstacle = std::get_if<Obstacle>(&plan)) return *obstacle;
+  const Choice& choice = std::get<Plan>(plan).choice;
   constexpr const char* kKinds[] = {"matmul", "convolution", "deconvolution", "weight gradient"};
   return std::string("oneDNN ") + kKinds[request.form.kind] + " " +
          choice.primitive.impl_info_str() + (choice.widened ? ", widened to f32" : "");
@@ -220,6 +231,6 @@ std::string version() {
          std::to_string(loaded.patch);
 }
 
-void trust_integer_kernels(bool trusted) { any_integer_kernel = trusted; }
+void allow_narrow_types(bool allowed) { narrow_on_processor = allowed; }
 
 }  // namespace xdnn::xpu::onednn

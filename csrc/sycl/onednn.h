@@ -15,6 +15,6 @@ std::variant<std::string, Obstacle> kernel_name(const Problem& problem, sycl::qu
 
 std::string version();
 
-void trust_integer_kernels(bool trusted);
+void allow_narrow_types(bool allowed);
 
 }  // namespace xdnn::xpu::onednn

@@ -1,5 +1,6 @@
 #include "sycl/onednn_choice.h"
 
+#include <algorithm>
 #include <string_view>
 
 namespace xdnn::xpu::onednn {
@@ -106,8 +107,10 @@ dnnl::primitive_attr attributes(const Request& request, const Choice& choice) {
 }
 
 // Empty if oneDNN has no such primitive. It chooses the layout of a convolution's weights.
-dnnl::primitive_desc find(const Request& request, const Choice& choice,
-                          const dnnl::engine& engine) {
+// A weight gradient's `next_impl` reads `forward`, which this sets.
+dnnl::primitive_desc first_kernel(const Request& request, const Choice& choice,
+                                  const dnnl::engine& engine,
+                                  dnnl::convolution_forward::primitive_desc& forward) {
   const Form& form = request.form;
   const auto lhs = descriptor(form.lhs, choice.widened ? DType::kF32 : request.lhs);
   const auto rhs = descriptor(form.rhs, choice.widened ? DType::kF32 : request.rhs);
@@ -134,7 +137,7 @@ dnnl::primitive_desc find(const Request& request, const Choice& choice,
     case Form::kWeightGradient:
       break;
   }
-  const dnnl::convolution_forward::primitive_desc forward(
+  forward = dnnl::convolution_forward::primitive_desc(
       engine, dnnl::prop_kind::forward_training, kDirect, lhs,
       any_layout(descriptor(form.result, choice.widened ? DType::kF32 : request.lhs)), rhs,
       form.stride, form.gap, form.low, form.high, with, kMayBeEmpty);
@@ -148,9 +151,32 @@ bool is_named(const dnnl::primitive_desc& primitive, std::string_view part) {
   return std::string_view(primitive.impl_info_str()).find(part) != std::string_view::npos;
 }
 
-// Its reference kernels are a hundred times slower than the others.
-bool is_tuned(const dnnl::primitive_desc& primitive) {
-  return primitive && !is_named(primitive, "ref");
+// Matrices of at least 2 by 2, one after the other, and as many as the result has.
+bool is_plain(Layout layout, const Layout& result) {
+  std::sort(layout.strides.end() - 2, layout.strides.end(), std::greater{});
+  return std::ranges::is_sorted(layout.strides, std::greater{}) &&
+         std::ranges::min(layout.sizes) > 1 &&
+         std::equal(layout.sizes.begin(), layout.sizes.end() - 2, result.sizes.begin());
+}
+
+// Processor kernels of oneDNN 3.7 that are reported to give wrong values or to write out of bounds.
+bool is_faulty(const dnnl::primitive_desc& primitive, const Form& form) {
+  if (form.kind == Form::kWeightGradient)
+    return is_named(primitive, "jit_1x1") && std::ranges::max(form.stride) > 1;
+  return is_named(primitive, "brg_matmul") &&
+         !(is_plain(form.lhs, form.result) && is_plain(form.rhs, form.result) &&
+           is_plain(form.result, form.result));
+}
+
+// Empty if there is none but the reference kernels, which are a hundred times slower.
+dnnl::primitive_desc best_kernel(const Request& request, const Choice& choice,
+                                 const dnnl::engine& engine) {
+  dnnl::convolution_forward::primitive_desc forward;
+  dnnl::primitive_desc primitive = first_kernel(request, choice, engine, forward);
+  while (primitive && is_faulty(primitive, request.form)) {
+    if (!primitive.next_impl()) return {};
+  }
+  return primitive && !is_named(primitive, "ref") ? primitive : dnnl::primitive_desc();
 }
 
 std::variant<Choice, Obstacle> choose_sums(const Request& request, const dnnl::engine& engine) {
@@ -161,27 +187,25 @@ std::variant<Choice, Obstacle> choose_sums(const Request& request, const dnnl::e
       exact_in_f32 || (largest_sum(request) <= INT32_MAX && request.result != DType::kI32);
   const bool takes_zero_points =
       request.lhs_zero != ZeroPoint::kOther && request.rhs_zero != ZeroPoint::kOther;
+  // On a processor its 8-bit kernels may saturate, and the other narrow ones vary too much among
+  // instruction sets to be trusted with NaN and with ragged edges.
+  const bool takes_types = request.lhs == DType::kF32 || request.narrow_on_processor ||
+                           engine.get_kind() == dnnl::engine::kind::gpu;
   Choice choice;
-  if (integers ? exact_in_i32 && takes_zero_points : request.lhs == request.rhs) {
-    choice.primitive = find(request, choice, engine);
-    // Without dot-product instructions, a processor adds pairs of products in 16 bits.
-    const auto saturates = [&] {
-      return integers && engine.get_kind() == dnnl::engine::kind::cpu &&
-             !request.any_integer_kernel && !is_named(choice.primitive, "vnni") &&
-             !is_named(choice.primitive, "amx");
-    };
-    if (is_tuned(choice.primitive) && !saturates()) return choice;
+  if (takes_types && (integers ? exact_in_i32 && takes_zero_points : request.lhs == request.rhs)) {
+    choice.primitive = best_kernel(request, choice, engine);
+    if (choice.primitive) return choice;
   }
   if (!exact_in_f32) return "no exact kernel for these integer sums";
   choice.widened = true;
-  choice.primitive = find(request, choice, engine);
-  if (is_tuned(choice.primitive)) return choice;
+  choice.primitive = best_kernel(request, choice, engine);
+  if (choice.primitive) return choice;
   return "no tuned kernel for this problem";
 }
 
 }  // namespace
 
-std::variant<Request, Obstacle> request_of(const Problem& problem, bool any_integer_kernel) {
+std::variant<Request, Obstacle> request_of(const Problem& problem, bool narrow_on_processor) {
   const auto shapes = std::visit([](const auto& own) { return form_of(own); }, problem);
   if (const auto* obstacle = std::get_if<Obstacle>(&shapes)) return *obstacle;
   const Form& form = std::get<Form>(shapes);
@@ -193,7 +217,7 @@ std::variant<Request, Obstacle> request_of(const Problem& problem, bool any_inte
                      kind_of(arrays.lhs_zero),
                      kind_of(arrays.rhs_zero),
                      post_ops_of(arrays, form),
-                     any_integer_kernel};
+                     narrow_on_processor};
   for (const DType type : {request.lhs, request.rhs, request.result}) {
     if (type == DType::kF64) return "no f64 here";
   }
@@ -208,7 +232,7 @@ std::variant<Choice, Obstacle> choose(const Request& request, const dnnl::engine
   const Choice* plain = std::get_if<Choice>(&sums);
   if (!plain || !request.post_ops) return sums;
   Choice whole = {{}, plain->widened, /*finishes=*/true};
-  whole.primitive = find(request, whole, engine);
+  whole.primitive = best_kernel(request, whole, engine);
   // A pass of our epilogue costs less than a lesser kernel for the sums.
   if (whole.primitive &&
       std::string_view(whole.primitive.impl_info_str()) == plain->primitive.impl_info_str())

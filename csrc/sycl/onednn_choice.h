@@ -25,12 +25,12 @@ struct Request {
   ZeroPoint lhs_zero, rhs_zero;
   // Set if oneDNN gives every step, and the conversion to the result, our meaning.
   std::optional<std::vector<PostOp>> post_ops;
-  // For tests: trusts 8-bit kernels that saturate in 16 bits.
-  bool any_integer_kernel;
+  // For tests: a processor, like a GPU, takes the factors in their own types.
+  bool narrow_on_processor;
   auto operator<=>(const Request&) const = default;
 };
 
-std::variant<Request, Obstacle> request_of(const Problem& problem, bool any_integer_kernel);
+std::variant<Request, Obstacle> request_of(const Problem& problem, bool narrow_on_processor);
 
 struct Choice {
   dnnl::primitive_desc primitive;

@@ -26,7 +26,7 @@ for backend in sycl onednn; do
 done
 
 echo "without the CPU driver"
-pip uninstall --yes intel-opencl-rt
+rm env/lib/libintelocl.so
 run env/bin/python -m jax_xpu_dnn info | grep -E '^sycl +(unavailable: no SYCL device|our kernels)'
 
 echo "without the runtime"

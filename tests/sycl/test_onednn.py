@@ -102,13 +102,13 @@ def test_its_post_ops_have_our_values_and_pass_nan(transposed, groups, dtype):
 
 
 @pytest.fixture
-def any_integer_kernel():
-    sycl.extension().onednn.trust_integer_kernels(True)
+def narrow_on_processor():
+    sycl.extension().onednn.allow_narrow_types(True)
     yield
-    sycl.extension().onednn.trust_integer_kernels(False)
+    sycl.extension().onednn.allow_narrow_types(False)
 
 
-def test_its_integer_kernels_take_zero_points_and_scales(any_integer_kernel):
+def test_its_integer_kernels_take_zero_points_and_scales(narrow_on_processor):
     """With 7-bit activations they are exact on every processor."""
     a = xdnn.Quantized(random((30, 300), U8) // 2, 0.5, 37)
     b = xdnn.Quantized(random((300, 20), I8), 2.0 ** -np.arange(20), -5)
@@ -122,6 +122,10 @@ def test_its_integer_kernels_take_zero_points_and_scales(any_integer_kernel):
         assert name.startswith("oneDNN") and "widened" not in name
     y = oracle.convolution(x, w, **case.geometry).astype(I32)
     ONEDNN.check(products, (a, b, x, w), (oracle.dequantize(a) @ oracle.dequantize(b), y), slack=0)
+
+
+def test_the_strided_1x1_weight_gradient_avoids_a_kernel_that_overruns_its_memory():
+    check_float_passes(ONEDNN, Case((32, 32, 32, 4), 8, kernel=1, stride=2))
 
 
 def test_more_shapes_than_its_cache_holds():
