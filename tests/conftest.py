@@ -49,7 +49,7 @@ def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames and all(mark.args[0] != "backend" for mark in marks):
         metafunc.parametrize("backend", named or ["native", "xla"], indirect=True)
     if "native" in metafunc.fixturenames and named:
-        metafunc.parametrize("native", named, indirect=True)
+        metafunc.parametrize("native", [x for x in named if x != "xla"], indirect=True)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -32,7 +32,7 @@ struct PackWeights {
     for (int i = 0; i < kPerWord; ++i) {
       const int term = (2 * step + word % 2) * kPerChunk + lane % 4 * kPerWord + i;
       const int index =
-          units.weight_index(unit, tap, forward ? term : column, forward ? column : term);
+          units.weight(unit, tap, forward ? term : column, forward ? column : term).index;
       values[i] = index < 0 ? T{} : weights[index];
     }
     packed[item.group() * kThreads + item.thread()] =

@@ -101,8 +101,8 @@ struct NarrowGradient : Plan {
       int tap = first_row + i / (8 * kAcross);
       const int channel = tap_rows.take(tap) * kFragment + i / 2 % 2 * 8 + lane / 4;
       const int feature = first_feature + i / 4 % (2 * kAcross) * 8 + lane % 4 * 2 + i % 2;
-      const int index = units.weight_index(unit, tap, channel, feature);
-      if (index >= 0 && tap < units.taps()) part[index] = parked[i];
+      const auto [index, copy] = units.weight(unit, tap, channel, feature);
+      if (index >= 0) part[copy * weights + index] = parked[i];
     }
   }
 
@@ -148,8 +148,8 @@ struct NarrowGradient : Plan {
       item.barrier();
     }
     if (works)
-      write_part(sums, parts + (Index{share} * teams + team) * weights, first_unit + place,
-                 first_row, first_feature + own_feature);
+      write_part(sums, parts + (Index{share} * teams + team) * units.copies * weights,
+                 first_unit + place, first_row, first_feature + own_feature);
   }
 };
 
@@ -203,7 +203,7 @@ Launch plan_narrow_gradient(const Convolution& problem) {
         Index{plan.unit_slabs.value} * plan.feature_slabs.value * plan.job_groups.value;
     const Index local_bytes = plan.x_box.bytes() + plan.pixels * pixel_bytes + kZeroBytes;
     const PartialSums sums(problem, stream, plan.tiles, blocks, kBlocksResident, local_bytes,
-                           plan.teams);
+                           plan.teams * plan.units.copies);
     plan.shares = sums.shares(), plan.parts = sums.data();
     with_float(type, [&]<class T>(T) {
       if (wide)

@@ -63,7 +63,9 @@ PartialSums::PartialSums(const Convolution& problem, Stream& stream, Index tiles
 void PartialSums::add_up() const {
   const Array& result = problem_.result;
   int lanes = AddParts::kThreads;
-  while (lanes > 16 && AddParts::kThreads / lanes * 8 < parts_) lanes /= 2;
+  // Fewer than 16 lanes waste memory transactions, which only a small gradient can afford.
+  const Index fewest = result.elements() >= 1024 ? 16 : 2;
+  while (lanes > fewest && AddParts::kThreads / lanes * 8 < parts_) lanes /= 2;
   stream_.launch(AddParts{data_, result.data, parts_, result.elements(), result.type, lanes},
                  ceil_div(result.elements(), lanes), AddParts::kThreads * sizeof(float));
 }

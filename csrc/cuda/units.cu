@@ -1,6 +1,7 @@
 #include "cuda/units.h"
 
 #include <numeric>
+#include <utility>
 
 #include "gpu/epilogue.h"
 
@@ -102,23 +103,40 @@ struct Unfold {
   }
 };
 
-Folding make_folding(const Convolution& problem, Index SpatialAxis::* length, Index channels,
-                     bool by_stride) {
+Folding make_folding(const Convolution& problem, bool is_x, Shape factors) {
   Folding folding = {};
-  Index places = 1;
   for (int i = 0; i < kSpatialAxes; ++i) {
     const SpatialAxis& axis = problem.axes[i];
-    const Index factor = by_stride ? axis.stride : 1;
-    const Index shift = axis.padding - floor_div(axis.padding, factor) * factor;
-    folding.size[i] = axis.*length, folding.folded_size[i] = ceil_div(axis.*length + shift, factor);
+    const Index size = is_x ? axis.input : axis.output, factor = factors[i];
+    const Index shift = is_x ? axis.padding - floor_div(axis.padding, factor) * factor : 0;
+    folding.size[i] = size, folding.folded_size[i] = ceil_div(size + shift, factor);
     folding.factor[i] = factor, folding.shift[i] = int(shift);
-    places *= factor;
   }
-  folding.channels = channels;
-  folding.folded_channels =
-      int(round_up(places * channels, kChunkBytes / size_of(problem.lhs.type)));
+  folding.channels = problem.groups * (is_x ? problem.channels : problem.features);
+  folding.folded_channels = int(
+      round_up(volume(factors) * folding.channels.value, kChunkBytes / size_of(problem.lhs.type)));
   folding.images = problem.batch;
   return folding;
+}
+
+// The factors of x, and that of y along the last axis.
+std::pair<Shape, Index> choose_factors(const Convolution& problem) {
+  constexpr Index kMostFoldedChannels = 64;
+  const Index channels = problem.groups * problem.channels;
+  Shape factors;
+  bool folds = channels < kFragment;
+  for (int i = 0; i < kSpatialAxes; ++i) {
+    factors[i] = problem.axes[i].stride;
+    folds &= factors[i] == 1 || problem.axes[i].dilation == 1;
+  }
+  if (!folds || volume(factors) * channels > kMostFoldedChannels) return {{1, 1, 1}, 1};
+  const SpatialAxis& last = problem.axes.back();
+  const Index widest = larger(volume(factors) * channels, problem.groups * problem.features);
+  Index copies = last.dilation == 1 ? larger(kFragment / widest, 1) : 1;
+  // Zeros past the end of y would spread a NaN of x to other taps of a weight gradient.
+  while (problem.pass == Pass::kWeights && last.output % copies != 0) --copies;
+  factors.back() *= copies;
+  return {factors, copies};
 }
 
 }  // namespace
@@ -155,41 +173,36 @@ void Folding::unfold(const Convolution& problem, const Array& sums, Stream& stre
 }
 
 std::optional<Arrangement> arrange(const Convolution& problem) {
-  constexpr Index kMostFoldedChannels = 64, kMostSourceBytes = 512;
+  constexpr Index kMostSourceBytes = 512;
   const DType type = problem.lhs.type;
   if (type == DType::kF32 && problem.highest_precision) return {};
-  Index places = 1;
-  bool fold = problem.groups == 1 && problem.channels < kFragment;
-  for (const SpatialAxis& axis : problem.axes) {
-    places *= axis.stride;
-    fold &= axis.stride == 1 || axis.dilation == 1;
-  }
-  fold &= places * problem.channels <= kMostFoldedChannels;
-  const Folding x =
-      make_folding(problem, &SpatialAxis::input, problem.groups * problem.channels, fold);
-  const Folding y =
-      make_folding(problem, &SpatialAxis::output, problem.groups * problem.features, false);
+  const auto [factors, copies] = choose_factors(problem);
+  const Folding x = make_folding(problem, true, factors),
+                y = make_folding(problem, false, {1, 1, copies});
 
-  const Index channels = problem.channels * (fold ? places : 1);
-  const Index joined = smaller(
-      kFragment / std::gcd(std::gcd(channels, problem.features), kFragment), problem.groups);
-  Units units = {int(ceil_div(problem.groups, joined)),
-                 int(round_up(joined * channels, kFragment)),
-                 int(round_up(joined * problem.features, kFragment)),
-                 int(joined),
-                 int(problem.groups),
-                 channels,
-                 problem.features,
-                 problem.channels};
+  const Index to_fill =
+      kFragment / std::gcd(std::gcd(problem.channels, problem.features), kFragment);
+  const Index joined = x.has_factors() ? problem.groups : smaller(to_fill, problem.groups);
+  Units units = {.count = int(ceil_div(problem.groups, joined)),
+                 .channels = int(round_up(volume(factors) * joined * problem.channels, kFragment)),
+                 .features = int(round_up(copies * joined * problem.features, kFragment)),
+                 .groups_each = int(joined),
+                 .groups = int(problem.groups),
+                 .place_channels = joined * problem.channels,
+                 .place_features = joined * problem.features,
+                 .group_channels = problem.channels,
+                 .group_features = problem.features,
+                 .copies = int(copies),
+                 .copy_step = int(problem.axes.back().stride)};
   Convolution folded;
   folded.pass = problem.pass, folded.batch = problem.batch;
   for (int i = 0; i < kSpatialAxes; ++i) {
     const SpatialAxis& axis = problem.axes[i];
-    const Index factor = x.factor[i].value;
-    folded.axes[i] = {
-        x.folded_size[i].value, ceil_div(axis.kernel, factor),  axis.output, axis.stride / factor,
-        axis.dilation,          floor_div(axis.padding, factor)};
-    units.factor[i] = factor, units.kernel[i] = folded.axes[i].kernel;
+    const Index reach = axis.kernel + (y.factor[i].value - 1) * axis.stride;
+    folded.axes[i] = {x.folded_size[i].value, ceil_div(reach, factors[i]),
+                      y.folded_size[i].value, ceil_div(axis.stride, factors[i]),
+                      axis.dilation,          floor_div(axis.padding, factors[i])};
+    units.factor[i] = factors[i], units.kernel[i] = folded.axes[i].kernel;
     units.plain_kernel[i] = int(axis.kernel);
   }
   const Index source_channels = problem.pass == Pass::kData ? units.features : units.channels;

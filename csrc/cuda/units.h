@@ -2,7 +2,8 @@
 //
 // Neighbouring groups join in a unit: one dense convolution, whose weights are zero between groups.
 // An x with very few channels is folded: each block of `stride` pixels becomes one pixel with all
-// their channels, which leaves a convolution of stride 1 with fewer taps.
+// their channels, which leaves a convolution of stride 1 with fewer taps. If y has very few too,
+// both fold further along the last axis.
 #pragma once
 
 #include <optional>
@@ -42,26 +43,34 @@ struct Folding {
 struct Units {
   int count, channels, features;  // Each has multiples of 16.
   int groups_each, groups;
-  Divisor group_channels, group_features, plain_channels;  // The first counts folded ones.
-  Divisor factor[kSpatialAxes], kernel[kSpatialAxes];
+  Divisor place_channels, place_features;  // Of one pixel before folding.
+  Divisor group_channels, group_features;
+  Divisor factor[kSpatialAxes], kernel[kSpatialAxes];  // Of x, and of the folded convolution.
   int plain_kernel[kSpatialAxes];
+  int copies, copy_step;  // The factor of y: each of its places has the weights, so many taps on.
 
   XDNN_INLINE int taps() const { return kernel[0].value * kernel[1].value * kernel[2].value; }
 
-  // Where a unit's weight lies in w, or -1 for one of the added zeros.
-  XDNN_DEVICE int weight_index(int unit, int tap, int channel, int feature) const {
-    int group = channel, other = feature;
-    int place = group_channels.take(group);
-    group_features.take(other);
-    bool real = group == other && group < groups_each && unit * groups_each + group < groups;
-    int index = plain_channels.take(place), stride = plain_channels.value;
+  struct Weight {
+    int index;  // In w, or -1 for one of the added zeros.
+    int copy;
+  };
+
+  XDNN_DEVICE Weight weight(int unit, int tap, int channel, int feature) const {
+    int place = channel, copy = feature;
+    int group = place_channels.take(place), own_feature = place_features.take(copy);
+    int index = group_channels.take(group), stride = group_channels.value;
+    bool real = group == group_features.quotient(own_feature) &&
+                unit * groups_each + group < groups && copy < copies;
 #pragma unroll
     for (int i = kSpatialAxes - 1; i >= 0; stride *= plain_kernel[i--]) {
-      const int plain_tap = kernel[i].take(tap) * factor[i].value + factor[i].take(place);
-      real &= plain_tap < plain_kernel[i];
+      const int plain_tap = kernel[i].take(tap) * factor[i].value + factor[i].take(place) -
+                            (i == kSpatialAxes - 1 ? copy * copy_step : 0);
+      real &= unsigned(plain_tap) < unsigned(plain_kernel[i]);
       index += plain_tap * stride;
     }
-    return real ? (index * groups + unit * groups_each) * group_features.value + feature : -1;
+    index = (index * groups + unit * groups_each) * group_features.value + own_feature;
+    return {real && place == 0 && tap == 0 ? index : -1, copy};
   }
 };
 

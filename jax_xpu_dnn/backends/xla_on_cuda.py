@@ -21,21 +21,35 @@ def _transposed(
     return result
 
 
-def _convolve(problem: Convolution, lhs: jax.Array, rhs: jax.Array, **options: Any) -> jax.Array:
-    """A lax convolution or JAX's own transposes of it, which are the forms that XLA recognises."""
+def _padding(problem: Convolution) -> list[tuple[int, int]]:
+    """The same on both sides where that gives the same result: for anything else XLA copies x."""
     pads = []
     for axis, low in enumerate(problem.padding):
         stride = problem.stride[axis]
         needed = (problem.output_size[axis] - 1) * stride + problem.extent[axis]
         high = needed - problem.input_size[axis] - low
-        # cuDNN pads both sides alike; for anything else XLA copies x.
-        pads.append((low, low if high <= low < high + stride else high))
-    rank = len(pads)
+        alike = (side for side in (low, 0) if high <= side < high + stride)
+        pads.append((low, next(alike, high)))
+    return pads
+
+
+def _is_ordinary(problem: Convolution) -> bool:
+    """Whether sizes are known, and no pass has a negative padding."""
+    sizes = problem.input_size + problem.output_size + problem.padding + problem.kernel_size
+    if any(map(jax.export.is_symbolic_dim, sizes)):
+        return False
+    axes = zip(_padding(problem), problem.extent, strict=True)
+    return all(0 <= side < extent for sides, extent in axes for side in sides)
+
+
+def _convolve(problem: Convolution, lhs: jax.Array, rhs: jax.Array, **options: Any) -> jax.Array:
+    """A lax convolution or JAX's own transposes of it, which are the forms that XLA recognises."""
+    rank = len(problem.kernel_size)
     activations = (0, rank + 1, *range(1, rank + 1))
     forward = functools.partial(
         lax.conv_general_dilated,
         window_strides=problem.stride,
-        padding=pads,
+        padding=_padding(problem),
         rhs_dilation=problem.dilation,
         dimension_numbers=lax.ConvDimensionNumbers(
             activations, (rank + 1, rank, *range(rank)), activations
@@ -72,11 +86,6 @@ def _contract(call: Call, lhs: jax.Array, rhs: jax.Array, sum_type: np.dtype[Any
     if isinstance(problem, Matmul) or not _is_ordinary(problem):
         return xla.contract(call, lhs, rhs, sum_type)
     return xla.contract(call, lhs, rhs, sum_type, _convolve)
-
-
-def _is_ordinary(problem: Convolution) -> bool:
-    sizes = problem.input_size + problem.output_size + problem.padding
-    return all(isinstance(size, int) and size >= 0 for size in sizes)
 
 
 evaluate = functools.partial(xla.evaluate, contract=_contract)

@@ -49,6 +49,8 @@ LAYERS = {
     "stem": (NARROW, Case((2, 75, 70, 3), 64, kernel=7, stride=2, padding=3)),
     "stem_3d": (NARROW, Case((1, 9, 16, 17, 1), 24, stride=(1, 2, 2), padding=1)),
     "patches": (NARROW, Case((2, 33, 34, 3), 96, kernel=4, stride=4, padding=((-1, 0), (5, 0)))),
+    "blur": (NARROW, depthwise((2, 40, 45, 3), 11, padding=5)),
+    "one_channel": (NARROW, Case((2, 1003, 1), 1, kernel=65, stride=2, padding=32)),
     "one_output": (NARROW, Case((2, 40, 41, 64), 1, padding=1)),
 }
 ONE_OF_EACH = ["3x3", "7x7", "groups_of_4", "stem", "one_output"]
