@@ -1,4 +1,4 @@
-# Every target sets up what it needs in .venv, or in .venv-sycl for SYCL.
+# Every target sets up what it needs in .venv, or in .venv-sycl or .venv-cuda for those.
 # ARGS goes to pytest or to the benchmark, and BACKEND to the benchmark.
 PYTHON ?= python3
 VENV ?= .venv
@@ -7,6 +7,8 @@ BACKEND ?= auto
 SYCL_VENV ?= .venv-sycl
 SYCL_BUILD ?= build/sycl
 DPCPP ?= $(SYCL_VENV)/dpcpp
+CUDA_VENV ?= .venv-cuda
+CUDA_BUILD ?= build/cuda
 INTEL_GPU ?= level_zero:gpu
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
@@ -15,6 +17,7 @@ XDIST = -n auto --maxprocesses 8 --dist worksteal
 
 .PHONY: build demo test lint format notebooks test-install bench bench-models clean
 .PHONY: build-sycl test-sycl test-install-sycl test-intel-gpu check-intel-gpus
+.PHONY: build-cuda test-cuda sanitize-cuda bench-cuda
 
 # The extension lands beside the Python sources, so the checkout imports as it is.
 build: $(BUILD)/build.ninja
@@ -77,6 +80,23 @@ check-intel-gpus: $(DPCPP)/bin/icpx
 	bash tests/sycl/compile_for_gpus.sh $(abspath $<) build/intel-gpus --no-default-config \
 		--gcc-install-dir=$(dir $(shell $(CXX) -print-libgcc-file-name))
 
+build-cuda: $(CUDA_BUILD)/build.ninja
+	cmake --build $(CUDA_BUILD) --target _cuda
+	cmake --install $(CUDA_BUILD) --prefix . --component cuda
+
+# These three stop at once if there is no NVIDIA GPU.
+test-cuda sanitize-cuda bench-cuda: export JAX_PLATFORMS = cuda,cpu
+test-cuda sanitize-cuda bench-cuda: build build-cuda $(CUDA_VENV)/cuda.group
+
+test-cuda:
+	$(CUDA_VENV)/bin/python -m pytest --backends native,xla $(XDIST) $(ARGS)
+
+sanitize-cuda:
+	bash tests/cuda/sanitize.sh $(CUDA_VENV)/bin/python $(ARGS)
+
+bench-cuda: $(CUDA_VENV)/bench.group
+	$(CUDA_VENV)/bin/python -m benchmarks.gpu $(ARGS)
+
 clean:
 	rm -rf build dist jax_xpu_dnn/*.so
 
@@ -91,6 +111,9 @@ $(SYCL_BUILD)/build.ninja: | $(SYCL_VENV)/sycl.group $(DPCPP)/bin/icpx
 	$(call configure,$(SYCL_VENV),$(SYCL_BUILD)) -DJAX_XPU_DNN_SYCL=ON \
 		-DICPX=$(abspath $(DPCPP))/bin/icpx
 
+$(CUDA_BUILD)/build.ninja: | $(VENV)/build.group
+	$(call configure,$(VENV),$(CUDA_BUILD)) -DJAX_XPU_DNN_CUDA=ON
+
 $(DPCPP)/bin/icpx:
 	$(if $(shell command -v micromamba),,$(error Intel's compiler comes from conda-forge: install \
 		micromamba, or set DPCPP to a folder that has release 2025.1 as bin/icpx))
@@ -98,7 +121,7 @@ $(DPCPP)/bin/icpx:
 		--channel conda-forge dpcpp_linux-64=2025.1
 
 # One stamp for each dependency group of pyproject.toml. The build group goes first: it pins jaxlib.
-$(VENV)/build.group $(SYCL_VENV)/build.group: pyproject.toml
+$(VENV)/build.group $(SYCL_VENV)/build.group $(CUDA_VENV)/build.group: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet 'pip>=25.1'
 	$(@D)/bin/python -m pip install --quiet --group build
@@ -113,4 +136,7 @@ $(VENV)/%.group: $(VENV)/build.group
 	$(install_group)
 
 $(SYCL_VENV)/%.group: $(SYCL_VENV)/build.group
+	$(install_group)
+
+$(CUDA_VENV)/%.group: $(CUDA_VENV)/build.group
 	$(install_group)
