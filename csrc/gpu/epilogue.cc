@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "gpu/digits.h"
 #include "gpu/upload.h"
 
 namespace xdnn::gpu {
@@ -96,18 +97,19 @@ struct Finish {
   Epilogue epilogue;
   const float* sums;
   Index rows, parts;
+  Divisor quads;  // In a row.
 
   XDNN_DEVICE void operator()(Item item) const {
-    const Index columns = epilogue.columns, across = ceil_div(columns, 4);
-    const Index task = item.group() * kThreads + item.thread();
-    const Index row = task / across, column = task % across * 4;
+    Index row = item.group() * kThreads + item.thread();
+    const Index columns = epilogue.columns, column = 4 * quads.take(row);
     if (row >= rows) return;
     const int count = int(smaller(columns - column, 4));
     Float4 total = {};
-    for (Index part = 0; part < parts; ++part) {
-      const Float4 v = gather(reinterpret_cast<const Byte*>(sums), DType::kF32,
-                              (part * rows + row) * columns + column, 1, count);
-      for (int i = 0; i < 4; ++i) total[i] += v[i];
+    const float* source = global(sums) + row * columns + column;
+#pragma unroll 2
+    for (Index part = 0; part < parts; ++part, source += rows * columns) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) total[i] += i < count ? source[i] : 0;
     }
     epilogue.store4(row, column, total, count);
   }
@@ -152,8 +154,9 @@ void finish(const Contraction& problem, const float* sums, Stream& stream, Index
 void finish(const Epilogue& epilogue, const float* sums, Index elements, Stream& stream,
             Index parts) {
   const Index rows = elements / epilogue.columns;
-  stream.launch(Finish{epilogue, sums, rows, parts},
-                ceil_div(rows * ceil_div(epilogue.columns, 4), Finish::kThreads));
+  const Divisor quads(ceil_div(epilogue.columns, 4));
+  stream.launch(Finish{epilogue, sums, rows, parts, quads},
+                ceil_div(rows * quads.value(), Finish::kThreads));
 }
 
 }  // namespace xdnn::gpu

@@ -12,6 +12,7 @@
 #define XDNN_DEVICE __device__ __forceinline__
 #define XDNN_DEVICE_CALL __device__ __noinline__ inline
 #else
+#include <sycl/ext/intel/experimental/grf_size_properties.hpp>
 #include <sycl/sycl.hpp>
 #define XDNN_DEVICE __attribute__((always_inline)) inline
 #define XDNN_DEVICE_CALL __attribute__((noinline)) inline
@@ -21,7 +22,8 @@ namespace xdnn::gpu {
 
 // A kernel is a trivially copyable functor, of less than 2 KB, with
 //   static constexpr int kThreads:       the work-items of a group;
-//   static constexpr int kSubGroup:      optional, for SYCL: the sub-group width that it needs;
+//   static constexpr int kSubGroup:      optional, for SYCL: the width of the matrix unit that it
+//                                        uses. It then gets twice the registers too;
 //   static constexpr int kResident:      optional, for CUDA: groups that share a multiprocessor;
 //   XDNN_DEVICE void operator()(Item) const.
 
@@ -131,11 +133,12 @@ void enqueue(NativeStream queue, const Kernel& kernel, Index groups, Index local
     const sycl::local_accessor<sycl::uint4> memory(larger(ceil_div(local_bytes, 16), 1), handler);
     const sycl::nd_range<1> range(groups * Kernel::kThreads, Kernel::kThreads);
     if constexpr (sub_group_width<Kernel>() > 0) {
-      handler.parallel_for(
-          range, [=](sycl::nd_item<1> item) [[sycl::reqd_work_group_size(Kernel::kThreads),
-                                              sycl::reqd_sub_group_size(Kernel::kSubGroup)]] {
-            kernel(Item(item, &memory[0]));
-          });
+      namespace oneapi = sycl::ext::oneapi::experimental;
+      const oneapi::properties properties = {oneapi::work_group_size<Kernel::kThreads>,
+                                             oneapi::sub_group_size<Kernel::kSubGroup>,
+                                             sycl::ext::intel::experimental::grf_size<256>};
+      handler.parallel_for(range, properties,
+                           [=](sycl::nd_item<1> item) { kernel(Item(item, &memory[0])); });
     } else {
       handler.parallel_for(
           range, [=](sycl::nd_item<1> item) [[sycl::reqd_work_group_size(Kernel::kThreads)]] {

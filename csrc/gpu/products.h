@@ -18,7 +18,10 @@ struct Place {
   XDNN_INLINE void advance(const Place& step, Index count = 1) {
     lhs += step.lhs * count, rhs += step.rhs * count, result += step.result * count;
     lhs_zero += step.lhs_zero * count, rhs_zero += step.rhs_zero * count;
-    for (int i = 0; i < kSpatialAxes; ++i) position[i] += step.position[i] * count;
+    // With a loop here, Intel's GPU compiler keeps every place in memory.
+    position[0] += step.position[0] * count;
+    position[1] += step.position[1] * count;
+    position[2] += step.position[2] * count;
   }
 
   bool operator==(const Place&) const = default;

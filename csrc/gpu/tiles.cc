@@ -34,18 +34,17 @@ class RegisterLeaf {
     return are_integers(lhs, rhs) == std::is_integral_v<Sum>;
   }
 
-  XDNN_DEVICE RegisterLeaf(Item item, const Memory& memory, const Line*, const Operands&)
-      : memory_(memory),
-        row_quad_(item.thread() / (kColumns / 4) * (kBlockRows / 4)),
+  XDNN_DEVICE RegisterLeaf(Item item, const Memory&, const Line*, const Operands&)
+      : row_quad_(item.thread() / (kColumns / 4) * (kBlockRows / 4)),
         column_quad_(item.thread() % (kColumns / 4)) {}
 
-  XDNN_DEVICE void multiply() {
+  XDNN_DEVICE void multiply(const Memory& memory) {
 #pragma unroll 2
     for (int k = 0; k < kDepth; ++k) {
-      const Quad b = memory_.rhs.quads[k][column_quad_];
+      const Quad b = memory.rhs.quads[k][column_quad_];
 #pragma unroll
       for (int quad = 0; quad < kBlockRows / 4; ++quad) {
-        const Quad a = memory_.lhs.quads[k][row_quad_ + quad];
+        const Quad a = memory.lhs.quads[k][row_quad_ + quad];
 #pragma unroll
         for (int i = 0; i < 16; ++i) sums_[4 * quad + i / 4][i % 4] += a[i / 4] * b[i % 4];
       }
@@ -60,7 +59,6 @@ class RegisterLeaf {
   }
 
  private:
-  const Memory& memory_;
   int row_quad_, column_quad_;
   Quad sums_[kBlockRows] = {};
 };

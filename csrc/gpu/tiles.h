@@ -8,7 +8,7 @@
 //                                       `put(line, k, value)`; a line is a row or a column
 //   Leaf(item, memory, lines, operands) starts the sums at 0
 //   copies(loader, panel)               optional: true if it has filled the panel a faster way
-//   multiply()                          adds the panels' product
+//   multiply(memory)                    adds the panels' product
 //   drain(store)                        calls `store(row, column, four sums)` over the tile
 #pragma once
 
@@ -69,7 +69,7 @@ struct TileLoop {
       copy(item, rhs, memory.leaf.rhs);
       synchronize(item);
       locate_depth(item, memory, k + kDepth, end);
-      leaf.multiply();
+      leaf.multiply(memory.leaf);
       synchronize(item);
     }
 

@@ -87,7 +87,7 @@ class CpuLeaf {
     __builtin_memset(memory.lhs.values + kRows, 0, sizeof(float) * (kStoredRows - kRows) * kDepth);
   }
 
-  XDNN_DEVICE void multiply() {
+  XDNN_DEVICE void multiply(Memory&) {
     for (int strip = 0; strip * kWidth < columns_; ++strip) {
       for (int row = 0; row < rows_; row += kBlockRows) multiply_block(row, strip);
     }

@@ -2,6 +2,7 @@
 //
 // `Unit<Element, Sum, kLanes>` is one sub-group's unit. It multiplies 8 rows of 32 bytes by a
 // matrix of `kLanes` columns:
+//   kSubGroup, group(item)            what the kernel asks for, and a work-item's sub-group
 //   A, B, C                           the operands, spread over the sub-group
 //   load_a(group, a, source, stride)  from rows that are `stride` elements apart
 //   load_b(group, b, source, stride)  from packed rows: each holds, for one column after another,
@@ -19,12 +20,14 @@ class XmxLeaf {
   static constexpr int kUnitRows = 8, kUnitDepth = 32 / sizeof(Element);
   static constexpr int kPacked = 4 / sizeof(Element);
   // A sub-group's share of the tile.
-  static constexpr int kBlockRows = 32, kBlockColumns = 16;
+  static constexpr int kBlockRows = 2 * kLanes, kBlockColumns = 16;
   static constexpr int kDown = kBlockRows / kUnitRows, kAcross = kBlockColumns / kLanes;
 
  public:
   using Sum = std::conditional_t<kInteger, std::int32_t, float>;
-  static constexpr int kRows = 128, kColumns = 64, kDepth = 2 * kUnitDepth, kSubGroup = kLanes;
+  using Unit = UnitOf<Element, Sum, kLanes>;
+  static constexpr int kRows = 128, kColumns = 64, kDepth = 2 * kUnitDepth,
+                       kSubGroup = Unit::kSubGroup;
   static constexpr int kThreads = kRows / kBlockRows * kColumns / kBlockColumns * kLanes;
 
   // A byte less its zero point needs 9 bits. So a line's `offset` is added back, which gives a
@@ -66,8 +69,8 @@ class XmxLeaf {
   struct Memory {
     Panel<kRows, false> lhs;
     Panel<kColumns, true> rhs;
-    // A unit's rows from each sub-group, on their way out.
-    Pack<Sum, 4> stage[kThreads / kLanes][kUnitRows * kBlockColumns / 4];
+    // All leave their registers before the epilogue starts, which would spill them.
+    Pack<Sum, 4> sums[kRows][kColumns / 4];
   };
 
   // A byte less its zero point is exact in either 16-bit type, so weight-only products fit too.
@@ -78,9 +81,9 @@ class XmxLeaf {
   }
 
   XDNN_DEVICE XmxLeaf(Item item, Memory& memory, const Line* lines, const Operands& operands)
-      : item_(item), memory_(memory), block_(item.sub_group().get_group_linear_id()) {
+      : item_(item), memory_(memory), block_(Unit::group(item).get_group_linear_id()) {
 #pragma unroll
-    for (int i = 0; i < kDown * kAcross; ++i) Unit::clear(item.sub_group(), sums_[i]);
+    for (int i = 0; i < kDown * kAcross; ++i) Unit::clear(Unit::group(item), sums_[i]);
     if constexpr (kInteger) {
       memory.lhs.start(item, lines, operands.lhs.type);
       memory.rhs.start(item, lines + kRows, operands.rhs.type);
@@ -88,8 +91,8 @@ class XmxLeaf {
     }
   }
 
-  XDNN_DEVICE void multiply() {
-    const sycl::sub_group group = item_.sub_group();
+  XDNN_DEVICE void multiply(Memory&) {
+    const auto group = Unit::group(item_);
 #pragma unroll 1
     for (int k = 0; k < kDepth; k += kUnitDepth) {
       typename Unit::B b[kAcross];
@@ -114,30 +117,21 @@ class XmxLeaf {
 
   template <class Store>
   XDNN_DEVICE void drain(Store store) {
-    const sycl::sub_group group = item_.sub_group();
-    auto& stage = memory_.stage[block_];
-#pragma unroll 1
-    for (int down = 0; down < kDown; ++down) {
+    const auto group = Unit::group(item_);
 #pragma unroll
-      for (int i = 0; i < kDown * kAcross; ++i) {
-        if (i / kAcross == down)
-          Unit::store(group, sums_[i], &stage[i % kAcross * kLanes / 4][0], kBlockColumns);
-      }
-      item_.barrier();
+    for (int i = 0; i < kDown * kAcross; ++i) {
+      const int m = row() + i / kAcross * kUnitRows, n = column() + i % kAcross * kLanes;
+      Unit::store(group, sums_[i], &memory_.sums[m][n / 4][0], kColumns);
+    }
+    item_.barrier();
 #pragma unroll 1
-      for (int i = 4 * group.get_local_linear_id(); i < kUnitRows * kBlockColumns;
-           i += 4 * kLanes) {
-        const int m = row() + down * kUnitRows + i / kBlockColumns,
-                  n = column() + i % kBlockColumns;
-        store(m, n, without_offsets(stage[i / 4], m, n));
-      }
-      item_.barrier();
+    for (int i = 4 * item_.thread(); i < kRows * kColumns; i += 4 * kThreads) {
+      const int m = i / kColumns, n = i % kColumns;
+      store(m, n, without_offsets(memory_.sums[m][n / 4], m, n));
     }
   }
 
  private:
-  using Unit = UnitOf<Element, Sum, kLanes>;
-
   XDNN_DEVICE int row() const { return block_ / (kColumns / kBlockColumns) * kBlockRows; }
   XDNN_DEVICE int column() const { return block_ % (kColumns / kBlockColumns) * kBlockColumns; }
 

@@ -13,13 +13,15 @@ struct XmxUnit {
       std::is_same_v<Element, BFloat16>, sycl::ext::oneapi::bfloat16,
       std::conditional_t<std::is_same_v<Element, Float16>, sycl::half, std::int8_t>>;
   using Group = sycl::sub_group;
-  static constexpr int kDepth = 32 / sizeof(Value);
+  static constexpr int kSubGroup = kLanes, kDepth = 32 / sizeof(Value);
 
   using A =
       matrix::joint_matrix<Group, Value, matrix::use::a, 8, kDepth, matrix::layout::row_major>;
   using B = matrix::joint_matrix<Group, Value, matrix::use::b, kDepth, kLanes,
                                  matrix::layout::ext_intel_packed>;
   using C = matrix::joint_matrix<Group, Sum, matrix::use::accumulator, 8, kLanes>;
+
+  static XDNN_DEVICE Group group(Item item) { return item.sub_group(); }
 
   template <class T>
   static XDNN_DEVICE auto local(T* address) {

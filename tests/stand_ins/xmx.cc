@@ -10,7 +10,15 @@ namespace {
 // As in the hardware, each lane holds one column of the sums.
 template <class Element, class Sum, int kLanes>
 struct ScalarUnit {
-  using Group = sycl::sub_group;
+  // Any neighbouring work-items serve, so the device needs no sub-groups of this width.
+  static constexpr int kSubGroup = 0;
+  struct Group {
+    int thread;
+    int get_group_linear_id() const { return thread / kLanes; }
+    int get_local_linear_id() const { return thread % kLanes; }
+  };
+  static Group group(Item item) { return {item.thread()}; }
+
   static constexpr int kRows = 8, kDepth = 32 / sizeof(Element), kPacked = 4 / sizeof(Element);
 
   struct A {

@@ -30,6 +30,12 @@ fetch_ocloc() {
   chmod +x "$work/bin/ocloc"
 }
 
+# Names the kernels that spill, from the notes in the binary: the compiler warns of only some.
+spills() {
+  strings "$1" | awk '/^  - name:/ { kernel = $3 }
+    /spill_size:/ { print kernel " spills " $2 " bytes"; found = 1 } END { exit !found }' | c++filt
+}
+
 [[ -x $work/bin/ocloc ]] || fetch_ocloc
 export PATH=$work/bin:$PATH
 compile=("$icpx" "$@" -fsycl -fsycl-targets=spir64_gen -fsycl-device-code-split=per_kernel
@@ -48,10 +54,10 @@ for target in bmg:16 pvc:16 acm-g10:8; do
   device=${target%:*} lanes=${target#*:}
   log=$work/$device.log
   if "${compile[@]}" -shared -Xs "-device $device" "${general[@]}" "$work/objects/xmx_$lanes.o" \
-    -o "$work/$device.so" &> "$log" && ! grep -qi spill "$log"; then
+    -o "$work/$device.so" &> "$log" && ! spills "$work/$device.so"; then
     echo "$device: $(grep -c 'Build succeeded' "$log") kernels compiled, and none spills"
   else
-    cat "$log"
+    grep -v -e '^Compilation from IR' -e '^Build succeeded' "$log" || true
     echo "$device: a kernel was rejected, or spills"
     status=1
   fi
