@@ -217,3 +217,9 @@ def test_a_wider_result_leaves_each_gradient_in_its_operands_type(backend):
     )
     layer = with_gradients(functools.partial(xdnn.convolution, out_dtype=F32))
     backend.check(lambda x, w: layer(x, w)[1], (x, w), expected, dtype=BF16)
+
+
+def test_a_data_gradient_with_stride_and_dilation_on_a_small_map(backend):
+    """A lax convolution of this form ends the process in XLA's compiler."""
+    case = Case((2, 4, 8, 2), 3, (3, 2), (5, 2), ((1, 1), (1, 2)), (2, 1))
+    check_float_passes(backend, case)

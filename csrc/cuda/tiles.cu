@@ -6,6 +6,12 @@
 namespace xdnn::cuda {
 namespace {
 
+// One tap has no dilation, which would only make phases.
+SpatialAxis simplified(SpatialAxis axis) {
+  if (axis.kernel == 1) axis.dilation = 1;
+  return axis;
+}
+
 Walk forward_walk(const SpatialAxis& axis) {
   const Index common = std::gcd(axis.stride, axis.dilation);
   Walk walk = {};
@@ -62,7 +68,7 @@ void Box::stagger_lines(int step, Index distance) {
 Tiling::Tiling(const Convolution& problem) : images(problem.batch) {
   for (int i = 0; i < kSpatialAxes; ++i) {
     Walk& walk = walks[i];
-    walk = (problem.pass == Pass::kData ? data_walk : forward_walk)(problem.axes[i]);
+    walk = (problem.pass == Pass::kData ? data_walk : forward_walk)(simplified(problem.axes[i]));
     walk.kernel = int(problem.axes[i].kernel);
     walk.phases = Index{walk.remainders.value} * walk.shifts.value;
     walk.outputs = int(ceil_div(walk.result_size, walk.phases.value));
@@ -70,19 +76,23 @@ Tiling::Tiling(const Convolution& problem) : images(problem.batch) {
 }
 
 bool Tiling::can_hold(const Convolution& problem) {
-  double x = double(problem.groups * problem.channels),
-         y = double(problem.groups * problem.features);
-  double phases = 1;
-  for (const SpatialAxis& axis : problem.axes) {
+  const double channels =
+      double(problem.groups) * double(larger(problem.channels, problem.features));
+  double x = 1, y = 1, tiles = double(problem.batch);
+  for (SpatialAxis axis : problem.axes) {
+    axis = simplified(axis);
     if (axis.stride > kMaxStride || axis.dilation > 1 << 14 || axis.kernel > 1 << 13 ||
         std::abs(axis.padding) > 1 << 28 || larger(axis.input, axis.output * axis.stride) > 1 << 29)
       return false;
     x *= double(axis.input), y *= double(axis.output);
-    phases *= double(axis.stride * axis.dilation);
+    // At worst a tile has one output, and every phase has as many as the longest.
+    tiles *= double(problem.pass == Pass::kData ? round_up(axis.input, axis.stride * axis.dilation)
+                                                : round_up(axis.output, axis.dilation));
   }
-  // The second bound keeps the count of tiles, empty ones included, below 2^31.
-  const double largest = std::fmax(x, y);
-  return largest < 0x1p31 && double(problem.batch) * (largest + phases * 1024) < 0x1p36;
+  const double groups = double(problem.groups);
+  const double image =
+      std::fmax(x * double(problem.channels), y * double(problem.features)) * groups;
+  return image < 0x1p31 && tiles * std::ceil(channels / 16) < 0x1p31;
 }
 
 Shape Tiling::source_shape(Shape tile) const {

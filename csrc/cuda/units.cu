@@ -132,7 +132,7 @@ std::pair<Shape, Index> choose_factors(const Convolution& problem) {
   if (!folds || volume(factors) * channels > kMostFoldedChannels) return {{1, 1, 1}, 1};
   const SpatialAxis& last = problem.axes.back();
   const Index widest = larger(volume(factors) * channels, problem.groups * problem.features);
-  Index copies = last.dilation == 1 ? larger(kFragment / widest, 1) : 1;
+  Index copies = last.dilation == 1 ? smaller(larger(kFragment / widest, 1), last.output) : 1;
   // Zeros past the end of y would spread a NaN of x to other taps of a weight gradient.
   while (problem.pass == Pass::kWeights && last.output % copies != 0) --copies;
   factors.back() *= copies;
@@ -207,6 +207,11 @@ std::optional<Arrangement> arrange(const Convolution& problem) {
   }
   const Index source_channels = problem.pass == Pass::kData ? units.features : units.channels;
   const double weights = double(units.count) * units.taps() * units.channels * units.features;
+  // Filling up a pixel's chunk can multiply an array's size by 8, which only a small one may
+  // afford.
+  const Index copied = (x.folded_elements() + y.folded_elements()) * size_of(type);
+  const Index own = problem.lhs.bytes() + problem.rhs.bytes() + problem.result.bytes();
+  if (copied > larger(2 * own, Index{1} << 29)) return {};
   if (source_channels * size_of(type) > kMostSourceBytes || weights >= 0x1p26 ||
       larger(x.folded_elements(), y.folded_elements()) / problem.batch > INT32_MAX)
     return {};

@@ -56,6 +56,8 @@ struct Units {
     int copy;
   };
 
+  // From the lowest digit up, `channel` is a channel, a group and a place in the folded pixel, and
+  // `feature` is a feature, a group and a copy.
   XDNN_DEVICE Weight weight(int unit, int tap, int channel, int feature) const {
     int place = channel, copy = feature;
     int group = place_channels.take(place), own_feature = place_features.take(copy);

@@ -66,14 +66,14 @@ def left_to_xla(call: Call, operands: Sequence[Any]) -> str | None:
     """Why XLA runs a call faster than our kernels, if it does."""
     problem, (lhs, rhs) = call.problem, operands[:2]
     if isinstance(problem, Matmul):
-        return "cuBLAS is faster at a matmul"
+        return "XLA is faster at a matmul"
     if lhs.dtype in BYTE_TYPES and rhs.dtype in BYTE_TYPES:
         return None  # XLA has no integer convolution here, and would sum in float64.
     is_gradient = problem.kind is Pass.WEIGHTS
     *_, channels, width = problem.result_shape(lhs.shape, rhs.shape) if is_gradient else rhs.shape
     sides = channels, width // problem.groups
     if min(sides) > _NARROW_SIDE and max(sides) > _NARROW_SIDES[problem.groups > 1]:
-        return "cuDNN is faster at a dense convolution"
+        return "XLA is faster at a dense convolution"
     if not kernel_name(call, operands).startswith("tuned"):
         return "none of our tuned kernels takes it"
     return None

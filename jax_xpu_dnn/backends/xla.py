@@ -41,13 +41,15 @@ def _correlate(
     """A channels-last lax convolution with the given output size."""
     rank = len(output_size)
     crops, pads, holes = [], [], []
+    # With both dilations, XLA's compiler can end the process. So lax.pad makes the holes.
+    both_dilated = max(input_dilation, default=1) > 1 and max(dilation) > 1
     for axis, low in enumerate(padding):
         length = (x.shape[axis + 1] - 1) * input_dilation[axis] + 1
         needed = (output_size[axis] - 1) * stride[axis] + (w.shape[axis] - 1) * dilation[axis] + 1
         high = needed - length - low
         # XLA's CPU convolution gives garbage for some negative paddings, so lax.pad applies them,
         # and the symbolic ones, which a convolution refuses.
-        if any(jax.export.is_symbolic_dim(side) or side < 0 for side in (low, high)):
+        if both_dilated or any(jax.export.is_symbolic_dim(n) or n < 0 for n in (low, high)):
             crops.append((low, high, input_dilation[axis] - 1))
             pads.append((0, 0))
             holes.append(1)
@@ -56,6 +58,7 @@ def _correlate(
             pads.append((low, high))
             holes.append(input_dilation[axis])
     x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *crops, (0, 0, 0)])
+    x = lax.optimization_barrier(x) if both_dilated else x
     activations = (0, rank + 1, *range(1, rank + 1))
     numbers = lax.ConvDimensionNumbers(activations, (rank + 1, rank, *range(rank)), activations)
     return lax.conv_general_dilated(x, w, stride, pads, holes, dilation, numbers, **options)

@@ -34,7 +34,9 @@ def _padding(problem: Convolution) -> list[tuple[int, int]]:
 
 
 def _is_ordinary(problem: Convolution) -> bool:
-    """Whether sizes are known, and no pass has a negative padding."""
+    """Whether sizes are known, and no pass has a negative padding or two dilations."""
+    if max(problem.stride, default=1) > 1 and max(problem.dilation) > 1:
+        return False
     sizes = problem.input_size + problem.output_size + problem.padding + problem.kernel_size
     if any(map(jax.export.is_symbolic_dim, sizes)):
         return False
@@ -69,6 +71,19 @@ def _convolve(problem: Convolution, lhs: jax.Array, rhs: jax.Array, **options: A
     return _transposed(lambda x: forward(x, w), result, lhs)
 
 
+def _may_round_sums(call: Call) -> bool:
+    """Whether 16-bit sums may take the result's type before the epilogue, as in stock JAX.
+
+    For f32 sums XLA widens both operands of a convolution, and writes a matmul's result at twice
+    the size. A sum can overflow f16, so there no step may follow that would scale it back.
+    """
+    if not call.is_fused:
+        return True
+    keeps_range = all(step.name in ("add", "sum", "relu", "relu6") for step in call.steps)
+    quick = call.backend == "auto" and call.precision != lax.Precision.HIGHEST
+    return quick and (keeps_range or call.out_dtype != np.float16)
+
+
 def _contract(call: Call, lhs: jax.Array, rhs: jax.Array, sum_type: np.dtype[Any]) -> jax.Array:
     problem = call.problem
     if np.issubdtype(sum_type, np.integer):
@@ -78,10 +93,7 @@ def _contract(call: Call, lhs: jax.Array, rhs: jax.Array, sum_type: np.dtype[Any
         with jax.enable_x64(True):
             wide = _contract(call, lhs.astype(np.float64), rhs.astype(np.float64), np.dtype("f8"))
             return lax.round(wide).astype(np.int64).astype(sum_type)
-    # cuDNN sums 16-bit floats in f32, but returns their own type: for f32 sums, XLA would widen
-    # both operands. So "auto" rounds before the epilogue too, as stock JAX does.
-    may_round = call.backend == "auto" and call.precision != lax.Precision.HIGHEST
-    if lhs.dtype == rhs.dtype == call.out_dtype and (may_round or not call.is_fused):
+    if lhs.dtype == rhs.dtype == call.out_dtype and _may_round_sums(call):
         sum_type = call.out_dtype
     if isinstance(problem, Matmul) or not _is_ordinary(problem):
         return xla.contract(call, lhs, rhs, sum_type)

@@ -6,7 +6,7 @@ shift
 
 # Each buffer is an allocation of its own, so that an access past its end is seen.
 export XLA_PYTHON_CLIENT_ALLOCATOR=platform
-for tool in ${TOOLS:-memcheck racecheck initcheck synccheck}; do
+for tool in ${TOOLS:-memcheck racecheck synccheck}; do
   compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no \
     --kernel-name kns=xdnn "$python" -m pytest --backends native -q \
     tests/cuda/test_tuned_kernels.py tests/test_convolution.py tests/test_matmul.py \

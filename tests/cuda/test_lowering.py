@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import jax_xpu_dnn as xdnn
-from tests.cases import Case
-from tests.cuda.test_tuned_kernels import LAYERS, passes_of
-from tests.harness import BF16, F32, I8
+from tests.cases import Case, three_passes
+from tests.cuda.test_tuned_kernels import LAYERS
+from tests.harness import BF16, F16, F32, I8
 
 
 def lowered(function, shapes, dtype=BF16, backend="auto"):
@@ -28,7 +28,7 @@ def our_calls(text):
 @pytest.mark.parametrize("name", LAYERS)
 def test_auto_gives_these_layers_to_our_kernels(extension, name):
     _, case = LAYERS[name]
-    text = lowered(passes_of(case), (case.x, case.w, case.y))
+    text = lowered(three_passes(case), (case.x, case.w, case.y))
     passes = "", "_backward_data", "_backward_weights"
     assert our_calls(text) == [f"workspace_convolution{suffix}" for suffix in passes]
 
@@ -36,7 +36,7 @@ def test_auto_gives_these_layers_to_our_kernels(extension, name):
 @pytest.mark.parametrize("groups", [1, 2])
 def test_auto_leaves_dense_work_to_xla_in_its_own_type(extension, groups):
     case = Case((2, 16, 16, 256), 256, stride=2, padding=1, groups=groups)
-    text = lowered(passes_of(case), (case.x, case.w, case.y))
+    text = lowered(three_passes(case), (case.x, case.w, case.y))
     convolutions = re.findall(r"stablehlo.convolution.*", text)
     assert len(convolutions) == 3 and not our_calls(text)
     assert not any("f32" in line for line in convolutions)
@@ -50,6 +50,21 @@ def test_native_takes_a_matmul_that_auto_leaves(extension, dtype):
     assert not our_calls(lowered(xdnn.matmul, shapes, dtype))
 
 
+def test_more_tiles_than_32_bits_count_are_left_to_xla(extension):
+    pads = (4096, 4096), (4096, 4096), (1, 1)
+    case = Case((1, 1, 1, 1 << 18, 8), 8, padding=pads, dilation=(4096, 4096, 1), groups=8)
+    assert not our_calls(lowered(three_passes(case), (case.x, case.w, case.y)))
+
+
+@pytest.mark.parametrize(("dtype", "sums"), [(F16, "f32"), (BF16, "bf16")], ids=str)
+def test_sums_that_a_step_scales_back_do_not_overflow_f16(extension, dtype, sums):
+    def scaled(a, b):
+        return xdnn.matmul(a, b, post_ops=[xdnn.Binary("mul", 1 / 256)])
+
+    text = lowered(scaled, ((64, 512), (512, 64)), dtype)
+    assert re.search(f"dot_general.*-> tensor<64x64x{sums}>", text)
+
+
 def test_native_refuses_float64(extension, x64):
     with pytest.raises(ValueError, match="no float64"):
         lowered(xdnn.matmul, ((4, 4), (4, 4)), np.float64, "native")
@@ -58,11 +73,11 @@ def test_native_refuses_float64(extension, x64):
 WITHOUT_THE_EXTENSION = """
 import sys, warnings
 sys.modules["jax_xpu_dnn._cuda"] = None
-from tests.cuda.test_lowering import LAYERS, lowered, our_calls, passes_of
+from tests.cuda.test_lowering import LAYERS, lowered, our_calls, three_passes
 warnings.simplefilter("always")
 for _, case in (LAYERS["3x3"], LAYERS["stem"]):
-    assert not our_calls(lowered(passes_of(case), (case.x, case.w, case.y)))
-lowered(passes_of(case), (case.x, case.w, case.y), backend="native")
+    assert not our_calls(lowered(three_passes(case), (case.x, case.w, case.y)))
+lowered(three_passes(case), (case.x, case.w, case.y), backend="native")
 """
 
 

@@ -9,8 +9,8 @@ import pytest
 
 import jax_xpu_dnn as xdnn
 from tests import oracle
-from tests.cases import Case
-from tests.cuda.test_tuned_kernels import LAYERS, ONE_OF_EACH, expected_passes, operands, passes_of
+from tests.cases import Case, expected_passes, three_passes
+from tests.cuda.test_tuned_kernels import LAYERS, ONE_OF_EACH, operands
 from tests.harness import BF16, F32, Backend, assert_close, custom_calls, random
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -27,7 +27,7 @@ def test_a_command_buffer_replays_the_calls_on_new_buffers(name, tmp_path):
         "xla_dump_to": str(tmp_path),
     }
     args = operands(case, BF16)
-    program = jax.jit(passes_of(case)).lower(*args).compile(options)
+    program = jax.jit(three_passes(case)).lower(*args).compile(options)
     assert len(custom_calls(program)) == 3
     thunks = "".join(path.read_text() for path in tmp_path.glob("*thunk_sequence*"))
     assert "CommandBuffer" in thunks
@@ -49,7 +49,7 @@ def test_an_exported_program_borrows_its_scratch_memory(name):
     passes = "convolution", "convolution_backward_data", "convolution_backward_weights"
     allowed = [jax.export.DisabledSafetyCheck.custom_call(f"jax_xpu_dnn_{x}") for x in passes]
     with xdnn.use_backend("native"):
-        exported = jax.export.export(jax.jit(passes_of(case)), disabled_checks=allowed)(*args)
+        exported = jax.export.export(jax.jit(three_passes(case)), disabled_checks=allowed)(*args)
     results = jax.export.deserialize(exported.serialize()).call(*args)
     jax.tree.map(assert_close, results, expected_passes(case, *args))
 
@@ -67,11 +67,11 @@ def test_a_workspace_that_is_too_small_is_an_error():
 
 def test_dense_passes_reach_cudnn_without_copies():
     args = operands(DENSE, BF16)
-    text = Backend("auto").compile(passes_of(DENSE), *args).as_text()
+    text = Backend("auto").compile(three_passes(DENSE), *args).as_text()
     kinds = re.findall(r'custom_call_target="__cudnn\$conv(\w+)"', text)
     assert sorted(kinds) == ["BackwardFilter", "BackwardInput", "Forward"]
     assert " pad(" not in text
-    Backend("auto").check(passes_of(DENSE), args, expected_passes(DENSE, *args), slack=4e-3)
+    Backend("auto").check(three_passes(DENSE), args, expected_passes(DENSE, *args), slack=4e-3)
 
 
 def test_a_transposed_convolution_reaches_cudnn_as_a_data_gradient():

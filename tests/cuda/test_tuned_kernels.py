@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import jax_xpu_dnn as xdnn
 from tests import oracle
-from tests.cases import Case, cases
+from tests.cases import Case, cases, expected_passes, three_passes
 from tests.harness import BF16, F16, F32, Backend, random
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -62,42 +62,22 @@ def operands(case, dtype):
     return [random(shape, BF16, seed).astype(dtype) for seed, shape in enumerate(shapes)]
 
 
-def passes_of(case):
-    def passes(x, w, dy):
-        return (
-            xdnn.convolution(x, w, **case.geometry),
-            xdnn.convolution_backward_data(dy, w, x.shape, **case.geometry),
-            xdnn.convolution_backward_weights(dy, x, w.shape, **case.geometry)[0],
-        )
-
-    return passes
-
-
-def expected_passes(case, x, w, dy):
-    with np.errstate(invalid="ignore"):
-        return (
-            oracle.convolution(x, w, **case.geometry),
-            oracle.backward_data(dy, w, case.x, **case.geometry),
-            oracle.backward_weights(dy, x, case.w, **case.geometry),
-        )
-
-
 @pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
 @pytest.mark.parametrize("name", LAYERS)
 def test_passes(name, dtype):
     kernel, case = LAYERS[name]
     args = operands(case, dtype)
     with xdnn.use_backend("native"):
-        records = xdnn.explain(passes_of(case))(*args)
+        records = xdnn.explain(three_passes(case))(*args)
     assert records[0].kernel == (STRIPS if dtype == F32 and kernel == TOEPLITZ else kernel)
     assert all(record.kernel.startswith("tuned") for record in records)
-    NATIVE.check(passes_of(case), args, expected_passes(case, *args), dtype=dtype)
+    NATIVE.check(three_passes(case), args, expected_passes(case, *args), dtype=dtype)
 
 
 @given(case=cases(), dtype=st.sampled_from([BF16, F16, F32]))
 def test_drawn_geometries(case, dtype):
     args = operands(case, dtype)
-    NATIVE.check(passes_of(case), args, expected_passes(case, *args), dtype=dtype)
+    NATIVE.check(three_passes(case), args, expected_passes(case, *args), dtype=dtype)
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -107,7 +87,7 @@ def test_a_value_that_is_not_finite_reaches_only_its_own_sums(name):
     bad_x, bad_dy = x.copy(), dy.copy()
     for array in (bad_x, bad_dy):
         array.flat[-1], array.flat[array.size // 3] = np.nan, np.inf
-    passes = passes_of(case)
+    passes = three_passes(case)
 
     def one_bad_operand_each(x, w, dy, bad_x, bad_dy):
         return *passes(bad_x, w, bad_dy)[:2], passes(bad_x, w, dy)[2]
@@ -180,7 +160,7 @@ def test_mapped_operands(name, axes):
 
     def residual_layer(x, w, previous):
         fused = xdnn.convolution(x, w, post_ops=[xdnn.Sum(previous)], **case.geometry)
-        return fused, *passes_of(case)(x, w, previous)
+        return fused, *three_passes(case)(x, w, previous)
 
     def expected(i):
         own = [x[i] if axis == 0 else x for x, axis in zip(args, axes, strict=True)]
@@ -197,7 +177,7 @@ def test_every_run_gives_the_same_bits(name):
     args = [
         jnp.tile(x, (n, 1, 1, 1)) for x, n in zip(operands(case, F16), (20, 1, 20), strict=True)
     ]
-    program = NATIVE.compile(passes_of(case), *args)
+    program = NATIVE.compile(three_passes(case), *args)
     first, *others = (jax.device_get(program(*args)) for _ in range(5))
     for other in others:
         jax.tree.map(np.testing.assert_array_equal, first, other)
