@@ -96,22 +96,16 @@ struct Finish {
   static constexpr int kThreads = 128;
   Epilogue epilogue;
   const float* sums;
-  Index rows, parts;
-  Divisor quads;  // In a row.
+  Index elements, parts;
+  Divisor columns;
 
   XDNN_DEVICE void operator()(Item item) const {
-    Index row = item.group() * kThreads + item.thread();
-    const Index columns = epilogue.columns, column = 4 * quads.take(row);
-    if (row >= rows) return;
-    const int count = int(smaller(columns - column, 4));
-    Float4 total = {};
-    const float* source = global(sums) + row * columns + column;
-#pragma unroll 2
-    for (Index part = 0; part < parts; ++part, source += rows * columns) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) total[i] += i < count ? source[i] : 0;
-    }
-    epilogue.store4(row, column, total, count);
+    Index index = item.group() * kThreads + item.thread();
+    if (index >= elements) return;
+    float total = 0;
+    for (Index part = 0; part < parts; ++part) total += global(sums)[part * elements + index];
+    const Index column = columns.take(index);
+    epilogue.store(index, column, total);
   }
 };
 
@@ -153,10 +147,8 @@ void finish(const Contraction& problem, const float* sums, Stream& stream, Index
 
 void finish(const Epilogue& epilogue, const float* sums, Index elements, Stream& stream,
             Index parts) {
-  const Index rows = elements / epilogue.columns;
-  const Divisor quads(ceil_div(epilogue.columns, 4));
-  stream.launch(Finish{epilogue, sums, rows, parts, quads},
-                ceil_div(rows * quads.value(), Finish::kThreads));
+  stream.launch(Finish{epilogue, sums, elements, parts, Divisor(epilogue.columns)},
+                ceil_div(elements, Finish::kThreads));
 }
 
 }  // namespace xdnn::gpu

@@ -19,11 +19,11 @@ from tests.harness import BF16, F16, F32, I8, I32, U8, Backend, random, randoms
 
 SYCL = Backend("sycl")
 
-# Rows, depth and columns of a product that each kernel computes.
+# Rows, depth and columns of a product that each kernel computes, as it does those `around` it.
 PRODUCTS = {
-    "128x64": (256, 16, 64),
+    "128x64": (1024, 16, 256),
     "32x32": (32, 32, 32),
-    "128x8": (128, 24, 8),
+    "128x8": (1024, 24, 8),
     "strips": (4, 9, 36),
 }
 
@@ -124,7 +124,8 @@ def test_products_at_each_edge(kernels, name, dtype):
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_the_products_reach_their_kernels(name, dtype):
     with xdnn.use_backend("sycl"), as_on_a_gpu(SYCL, dtype):
-        assert name in kernel_of(*PRODUCTS[name], dtype)
+        for sizes in around(PRODUCTS[name]):
+            assert name in kernel_of(*sizes, dtype), sizes
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
