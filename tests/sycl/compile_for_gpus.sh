@@ -16,8 +16,11 @@ fetch_ocloc() {
   local apt=$work/apt root=$work/root
   local libraries=$root/usr/lib/x86_64-linux-gnu
   mkdir -p "$apt"/{lists,archives}/partial "$work/bin"
+  local mirror
+  mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | sed -n '\|/debian/$|p')
+  [[ $mirror ]] || { echo "apt's sources name no Debian mirror to fetch ocloc from" >&2; exit 1; }
   echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg]" \
-    "http://deb.debian.org/debian sid main" > "$apt/sources.list"
+    "${mirror%%$'\n'*} sid main" > "$apt/sources.list"
   local private=(-qq -o "Dir::Etc::SourceList=$apt/sources.list" -o Dir::Etc::SourceParts=/dev/null
     -o "Dir::State::Lists=$apt/lists" -o Dir::State::status=/dev/null -o "Dir::Cache=$apt"
     -o Debug::NoLocking=true)
