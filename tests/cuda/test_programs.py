@@ -48,10 +48,11 @@ def test_an_exported_program_borrows_its_scratch_memory(name):
     args = operands(case, BF16)
     passes = "convolution", "convolution_backward_data", "convolution_backward_weights"
     allowed = [jax.export.DisabledSafetyCheck.custom_call(f"jax_xpu_dnn_{x}") for x in passes]
+    as_tuple = jax.jit(lambda *x: tuple(three_passes(case)(*x)))
     with xdnn.use_backend("native"):
-        exported = jax.export.export(jax.jit(three_passes(case)), disabled_checks=allowed)(*args)
+        exported = jax.export.export(as_tuple, disabled_checks=allowed)(*args)
     results = jax.export.deserialize(exported.serialize()).call(*args)
-    jax.tree.map(assert_close, results, expected_passes(case, *args))
+    jax.tree.map(assert_close, results, tuple(expected_passes(case, *args)))
 
 
 def test_a_workspace_that_is_too_small_is_an_error():

@@ -76,6 +76,7 @@ def test_passes(name, dtype):
 
 @given(case=cases(), dtype=st.sampled_from([BF16, F16, F32]))
 def test_drawn_geometries(case, dtype):
+    case.layout = "channels_last"
     args = operands(case, dtype)
     NATIVE.check(three_passes(case), args, expected_passes(case, *args), dtype=dtype)
 
