@@ -46,7 +46,8 @@ def pytest_addoption(parser):
 def pytest_generate_tests(metafunc):
     named = metafunc.config.getoption("backends")
     marks = metafunc.definition.iter_markers("parametrize")
-    if "backend" in metafunc.fixturenames and all(mark.args[0] != "backend" for mark in marks):
+    has_own_backends = any("backend" in mark.args[0] for mark in marks)
+    if "backend" in metafunc.fixturenames and not has_own_backends:
         metafunc.parametrize("backend", named or ["native", "xla"], indirect=True)
     if "native" in metafunc.fixturenames and named:
         metafunc.parametrize("native", [x for x in named if x != "xla"], indirect=True)
