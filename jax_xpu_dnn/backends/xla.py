@@ -120,7 +120,7 @@ def _over_outer_axes(
     return jax.vmap(inner)(lhs, rhs)
 
 
-def _multiply(problem: Matmul, lhs: jax.Array, rhs: jax.Array, **options: Any) -> jax.Array:
+def multiply(problem: Matmul, lhs: jax.Array, rhs: jax.Array, **options: Any) -> jax.Array:
     shared = [label for label in problem.lhs if label in problem.rhs]
     batch = [label for label in shared if label in problem.result]
     summed = [label for label in shared if label not in problem.result]
@@ -145,11 +145,11 @@ def contract(
     shape = problem.result_shape(lhs.shape, rhs.shape)
     if any(isinstance(size, int) and size == 0 for size in shape + lhs.shape + rhs.shape):
         return jnp.zeros(shape, sum_type)
-    if lhs.dtype != rhs.dtype:
+    if lhs.dtype != rhs.dtype or lhs.dtype in BYTE_TYPES:
         lhs, rhs = lhs.astype(sum_type), rhs.astype(sum_type)
     options: dict[str, Any] = {"precision": call.precision, "preferred_element_type": sum_type}
     if isinstance(problem, Matmul):
-        return _multiply(problem, lhs, rhs, **options)
+        return multiply(problem, lhs, rhs, **options)
     convolve = functools.partial(convolve, problem, **options)
     return _over_outer_axes(convolve, lhs, rhs, problem.core_rank)
 
@@ -181,10 +181,9 @@ def evaluate(
     sum_type = np.dtype(np.int64 if wide else np.int32) if integers else real_type
 
     def centred(operand: jax.Array, index: int) -> jax.Array:
-        if operand.dtype not in BYTE_TYPES:
+        if operand.dtype not in BYTE_TYPES or not call.zero_points:
             return operand
-        operand = operand.astype(sum_type)
-        return operand - others[index].astype(sum_type) if call.zero_points else operand
+        return operand.astype(sum_type) - others[index].astype(sum_type)
 
     with jax.enable_x64(True) if wide else contextlib.nullcontext():
         sums = contract(call, centred(lhs, 0), centred(rhs, 1), sum_type)

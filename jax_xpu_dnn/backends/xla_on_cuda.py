@@ -86,6 +86,8 @@ def _may_round_sums(call: Call) -> bool:
 
 def _contract(call: Call, lhs: jax.Array, rhs: jax.Array, sum_type: np.dtype[Any]) -> jax.Array:
     problem = call.problem
+    if isinstance(problem, Matmul) and lhs.dtype == rhs.dtype == np.int8 and sum_type == np.int32:
+        return xla.multiply(problem, lhs, rhs, preferred_element_type=sum_type)  # As cuBLAS has it.
     if np.issubdtype(sum_type, np.integer):
         if isinstance(problem, Matmul):
             return xla.contract(call, lhs, rhs, sum_type)

@@ -65,6 +65,11 @@ def test_sums_that_a_step_scales_back_do_not_overflow_f16(extension, dtype, sums
     assert re.search(f"dot_general.*-> tensor<64x64x{sums}>", text)
 
 
+def test_an_int8_matmul_reaches_xla_as_it_is(extension):
+    text = lowered(xdnn.matmul, ((64, 512), (512, 64)), I8)
+    assert re.search(r"dot_general.*\(tensor<64x512xi8>, tensor<512x64xi8>\) -> \S+xi32>", text)
+
+
 def test_native_refuses_float64(extension, x64):
     with pytest.raises(ValueError, match="no float64"):
         lowered(xdnn.matmul, ((4, 4), (4, 4)), np.float64, "native")
