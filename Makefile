@@ -62,11 +62,10 @@ build-sycl: $(SYCL_BUILD)/build.ninja
 	$(SYCL_VENV)/bin/cmake --build $(SYCL_BUILD) --target _sycl
 	$(SYCL_VENV)/bin/cmake --install $(SYCL_BUILD) --prefix . --component sycl
 
-# The processes share their compiled kernels. What `accelerate` rewrites is the same for any backend.
+# The processes share their compiled kernels.
 test-sycl: build build-sycl $(SYCL_VENV)/test.group
 	SYCL_CACHE_PERSISTENT=1 SYCL_CACHE_DIR=$(abspath $(SYCL_BUILD))/kernels \
-		$(SYCL_VENV)/bin/python -m pytest --backends sycl,onednn --ignore tests/transform \
-		$(XDIST) $(ARGS)
+		$(SYCL_VENV)/bin/python -m pytest --backends sycl,onednn $(XDIST) $(ARGS)
 
 test-install-sycl: $(DPCPP)/bin/icpx
 	PATH="$$PATH:$(abspath $(DPCPP))/bin" bash tests/sycl/install.sh
