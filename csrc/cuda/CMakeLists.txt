@@ -7,8 +7,10 @@ if(NOT CMAKE_CUDA_COMPILER)
 endif()
 set(CMAKE_CUDA_ARCHITECTURES 80-real 90 CACHE STRING "Machine code for 8.0 and 9.0, and PTX")
 enable_language(CUDA)
-# CMake 3.25.1, as in Debian 12, knows no C++20 for nvcc, so that is a plain flag below.
-unset(CMAKE_CXX_STANDARD)
+set(CMAKE_CUDA_STANDARD 20)
+# CMake 3.25.1, as in Debian 12, does not know this flag.
+set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 
@@ -31,13 +33,11 @@ add_library(cuda_backend STATIC ${GPU_SOURCES}
 set_source_files_properties(depthwise.cu narrow.cu toeplitz.cu PROPERTIES COMPILE_OPTIONS -prec-div=false)
 target_include_directories(cuda_backend PUBLIC ..)
 # Plans are aggregates that are filled in step by step, and the host compiler has no `unroll`.
-target_compile_options(cuda_backend PRIVATE
-  -std=c++20 --expt-relaxed-constexpr -Xfatbin=-compress-all
+target_compile_options(cuda_backend PRIVATE --expt-relaxed-constexpr -Xfatbin=-compress-all
   -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers,-Wno-unknown-pragmas
   $<$<BOOL:${JAX_XPU_DNN_DEVELOP}>:-Werror=all-warnings>)
 
 nanobind_add_module(_cuda STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ../ffi/cuda_module.cc)
-target_compile_features(_cuda PRIVATE cxx_std_20)
 target_compile_options(_cuda PRIVATE ${WARNINGS})
 target_link_libraries(_cuda PRIVATE cuda_backend ffi)
 # Keeps the static runtime's symbols apart from those of JAX's own.
