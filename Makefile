@@ -62,7 +62,9 @@ build-sycl: $(SYCL_BUILD)/build.ninja
 	$(SYCL_VENV)/bin/cmake --build $(SYCL_BUILD) --target _sycl
 	$(SYCL_VENV)/bin/cmake --install $(SYCL_BUILD) --prefix . --component sycl
 
-# The processes share their compiled kernels.
+# The processes share their compiled kernels. On a processor, oneDNN's instruction set is forced, so
+# that every machine tests the same kernels.
+test-sycl: export ONEDNN_MAX_CPU_ISA ?= AVX2
 test-sycl: build build-sycl $(SYCL_VENV)/test.group
 	SYCL_CACHE_PERSISTENT=1 SYCL_CACHE_DIR=$(abspath $(SYCL_BUILD))/kernels \
 		$(SYCL_VENV)/bin/python -m pytest --backends sycl,onednn $(XDIST) $(ARGS)
