@@ -166,7 +166,7 @@ void Folding::unfold(const Convolution& problem, const Array& sums, Stream& stre
                                     int(tasks), epilogue, Direct(problem)},
                   blocks * images);
   };
-  if (epilogue.is_direct(sums.type) && !epilogue.has_steps())
+  if (epilogue.is_plain(sums.type))
     with_float(sums.type, [&](auto x) { launch(x, std::true_type{}); });
   else
     launch(float{}, std::false_type{});

@@ -160,12 +160,12 @@ struct Epilogue {
   bool relu;
   float ceiling;  // Of the ReLU: 6 or infinity.
 
-  // Whether a kernel may write `activate(sum, bias)` to the result itself, as `type`.
-  XDNN_INLINE bool is_direct(DType type) const {
-    return result_type == type && !accumulator && steps == steps_end;
-  }
-
   XDNN_INLINE bool has_steps() const { return bias || relu || steps != steps_end; }
+
+  // Whether sums of `type` are the whole result as they are.
+  XDNN_INLINE bool is_plain(DType type) const {
+    return result_type == type && !accumulator && !has_steps();
+  }
 
   XDNN_DEVICE Float4 biases(Index column, int count = 4) const {
     return bias ? gather(bias, bias_type, column, 1, count) : Float4{-0.f, -0.f, -0.f, -0.f};

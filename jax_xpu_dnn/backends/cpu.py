@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
 import os
 from collections.abc import Sequence
 from types import ModuleType
@@ -12,7 +10,7 @@ from typing import Any
 import jax
 
 from jax_xpu_dnn import arguments
-from jax_xpu_dnn.backends import ffi
+from jax_xpu_dnn.backends import ffi, loading
 from jax_xpu_dnn.problem import Call
 
 ISAS = ("portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16", "amx")
@@ -20,38 +18,23 @@ ISAS = ("portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16", "amx")
 _MAX_ISA = os.environ.get("JAX_XPU_DNN_MAX_ISA") or ISAS[-1]
 
 
-@functools.cache
-def _load() -> ModuleType | str:
-    try:
-        module = importlib.import_module("jax_xpu_dnn._cpu")
-    except ImportError as error:
-        return f"the CPU extension did not load ({error}); `pip install .` builds it"
+def _set_up(module: ModuleType) -> None:
     for name, handler in module.registrations().items():
         jax.ffi.register_ffi_target(name, handler, platform="cpu")
     if _MAX_ISA.lower() in ISAS:
         allowed = ISAS[: ISAS.index(_MAX_ISA.lower()) + 1]
         module.use_isa([isa for isa in module.supported_isas() if isa in allowed][-1])
-    return module
+
+
+extension = loading.Extension("CPU", "`pip install .` builds it", _set_up)
 
 
 def load_error() -> str | None:
     """Why the extension is unusable, if it is."""
     arguments.choice("JAX_XPU_DNN_MAX_ISA", _MAX_ISA, ISAS)
-    loaded = _load()
-    return loaded if isinstance(loaded, str) else None
-
-
-def extension() -> ModuleType:
-    loaded = _load()
-    if isinstance(loaded, str):
-        raise RuntimeError(loaded)
-    return loaded
+    return extension.error
 
 
 def kernel_name(call: Call, operands: Sequence[Any]) -> str:
     """The kernel that runs a call on operands of these shapes and types, for people to read."""
     return f"{ffi.kernel_name(extension(), call, operands)} ({extension().current_isa()})"
-
-
-# A deserialized program calls the handlers without lowering anything.
-_load()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import warnings
 from collections.abc import Sequence
 from types import ModuleType
@@ -13,7 +12,7 @@ import jax
 import numpy as np
 from jax.interpreters import mlir
 
-from jax_xpu_dnn.backends import ffi
+from jax_xpu_dnn.backends import ffi, loading
 from jax_xpu_dnn.problem import BYTE_TYPES, Call, Matmul, Pass
 
 # Our kernels are faster than cuDNN's if one side of each group has at most the first count of
@@ -22,32 +21,22 @@ _NARROW_SIDE = 8
 _NARROW_SIDES = (16, 32)
 
 
-@functools.cache
-def _load() -> ModuleType | str:
-    try:
-        module = importlib.import_module("jax_xpu_dnn._cuda")
-    except ImportError as error:
-        return (
-            f"the CUDA extension did not load ({error}); with nvcc on the PATH, "
-            "`pip install . -Ccmake.define.JAX_XPU_DNN_CUDA=ON` builds it"
-        )
+def _register(module: ModuleType) -> None:
     for name, handler in module.registrations().items():
         jax.ffi.register_ffi_target(name, handler, platform="CUDA")
-    return module
+
+
+extension = loading.Extension(
+    "CUDA",
+    "with nvcc on the PATH, `pip install . -Ccmake.define.JAX_XPU_DNN_CUDA=ON` builds it",
+    _register,
+)
 
 
 @functools.cache
 def load_error() -> str | None:
     """Why the extension is unusable, if it is. A machine without a driver can still lower calls."""
-    loaded = _load()
-    return loaded if isinstance(loaded, str) else loaded.device_error() or None
-
-
-def extension() -> ModuleType:
-    loaded = _load()
-    if isinstance(loaded, str):
-        raise RuntimeError(loaded)
-    return loaded
+    return extension.error or extension().device_error() or None
 
 
 @functools.cache
@@ -97,7 +86,3 @@ def lower(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], call: Call) ->
     ctx = ctx.replace(avals_out=[*outputs, jax.core.ShapedArray((size,), np.uint8)])
     rule = jax.ffi.ffi_lowering(f"jax_xpu_dnn_workspace_{call.problem.name}")
     return [*rule(ctx, *operands, **attributes)][:-1]
-
-
-# A deserialized program calls the handlers without lowering anything.
-_load()
