@@ -26,7 +26,7 @@ def align(name: str, parameter: jax.Array, shape: Shape) -> jax.Array:
     """Gives a scale or zero point the rank of `shape`, whose sizes its own must divide."""
     aligned = (1,) * (len(shape) - parameter.ndim) + parameter.shape
     if len(aligned) != len(shape) or not all(
-        blocks in (1, size) or (0 < blocks < size and size % blocks == 0)
+        blocks in (1, size) or (blocks > 0 and size % blocks == 0)
         for blocks, size in zip(aligned, shape, strict=True)
     ):
         raise ValueError(

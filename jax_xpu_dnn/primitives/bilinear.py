@@ -79,6 +79,8 @@ def _transpose(ct: Any, lhs: Any, rhs: Any, **params: Any) -> list[Any]:
     cotangents: list[Any] = [None, None]
     if isinstance(ct, ad.Zero):
         return cotangents
+    if wanted.dtype == jnp.float64:
+        ct = ct.astype(wanted.dtype)  # Sums are in f64 only if a factor is.
     if not isinstance(problem, Matmul):
         cotangents[side] = _convolution_cotangent(call, side, wanted.shape, ct, other)
     elif side == 0:
