@@ -1,0 +1,45 @@
+"""The first seeds of the fuzzer, and that it would notice a fault."""
+
+import jax.numpy as jnp
+import pytest
+
+from tests.fuzz import checks
+from tests.fuzz.layers import Layer
+from tests.harness import Backend
+
+# Compiling is dearer for XLA's own kernels, and running is for those of SYCL on a processor.
+CASES = {"native": 200, "xla": 20, "auto": 10, "sycl": 4, "onednn": 4}
+
+
+def _check(backend, part):
+    count = CASES[backend.name] // (
+        5 if backend.name == "native" and backend.has_gpu_kernels else 1
+    )
+    outcome = checks.check(range(part * count, (part + 1) * count), backend)
+    assert not outcome.failures, "\n".join(outcome.failures)
+    assert outcome.counts["elements", "left open"] < outcome.counts["elements", "in all"] / 20
+
+
+@pytest.mark.parametrize("part", range(4))
+def test_seeded_cases(backend, part):
+    _check(backend, part)
+
+
+def test_seeded_cases_under_auto():
+    _check(Backend("auto"), 10)
+
+
+def test_a_small_error_in_one_element_is_found(monkeypatch):
+    right = Layer.__call__
+
+    def wrong(layer, arrays):
+        y = right(layer, arrays)["y"]
+        last = y.ravel()[-1:]
+        if jnp.issubdtype(y.dtype, jnp.integer):
+            last ^= 2
+        else:
+            last += max(4 * float(jnp.finfo(y.dtype).eps), 2e-4) * (1 + abs(last))
+        return {"y": jnp.append(y.ravel()[:-1], last).reshape(y.shape)}
+
+    monkeypatch.setattr(Layer, "__call__", wrong)
+    assert len(checks.check(range(25), Backend("native")).failures) >= 23
