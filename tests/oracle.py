@@ -83,7 +83,7 @@ ELTWISE = {
     "elu": lambda v, alpha=1: np.where(v > 0, v, alpha * np.expm1(v)),
     "silu": lambda v: v * _sigmoid(v),
     "gelu": lambda v: v * _sigmoid(math.sqrt(8 / math.pi) * (v + 0.044715 * v**3)),
-    "gelu_erf": lambda v: v * np.vectorize(math.erfc)(-v / math.sqrt(2)) / 2,
+    "gelu_erf": lambda v: v * np.vectorize(math.erfc, [float])(-v / math.sqrt(2)) / 2,
     "sigmoid": _sigmoid,
     "tanh": np.tanh,
     "softplus": lambda v: np.logaddexp(0, v),
