@@ -11,8 +11,9 @@ from jax import lax
 
 import jax_xpu_dnn as xdnn
 from tests import oracle
-from tests.cases import Case, cases, check_float_passes, check_integer_passes
+from tests.cases import Case, check_float_passes, check_integer_passes
 from tests.harness import BF16, F16, F32, F64, I8, U8, assert_close, random, randoms
+from tests.strategies import cases
 
 NHWC = ("NHWC", "HWIO", "NHWC")
 

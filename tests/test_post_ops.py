@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 import jax_xpu_dnn as xdnn
 from tests import oracle
-from tests.cases import cases
 from tests.harness import (
     BF16,
     F16,
@@ -26,6 +25,7 @@ from tests.harness import (
     through_epilogue,
     with_gradients,
 )
+from tests.strategies import cases
 
 PARAMETERS = {
     "leaky_relu": (-0.3,),

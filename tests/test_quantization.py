@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import jax_xpu_dnn as xdnn
 from tests import oracle
-from tests.cases import Case, cases
+from tests.cases import Case
 from tests.harness import (
     BF16,
     F32,
@@ -23,6 +23,7 @@ from tests.harness import (
     through_epilogue,
     with_gradients,
 )
+from tests.strategies import cases
 
 
 def quantized(shape, dtype, parameters=(), seed=0):

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 import jax_xpu_dnn as xdnn
 from tests import oracle
-from tests.cases import Case, cases, expected_passes, three_passes
+from tests.cases import Case, expected_passes, three_passes
 from tests.harness import BF16, F16, F32, Backend, random
+from tests.strategies import cases
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
