@@ -161,7 +161,7 @@ def _post_op(leaves, label, shape, axis, kind, differentiable):
 
 def draw(leaves, shape, channel_axis, *, differentiable):
     """Post-ops for a result of `shape`. Without a `channel_axis`, ones that `unfused` can run."""
-    weights = {"eltwise": 50, "binary": 25, "sum": 14, "prelu": 7, "dropout": 4}
+    weights = {"eltwise": 50, "binary": 25, "sum": 14, "prelu": 7, "dropout": 3}
     kinds = [*weights][: 2 if channel_axis is None else None]
     count = leaves.rng.choice([0, 0, 1, 1, 1, 2, 2, 3, 4, 9 - 6 * differentiable])
     drawn = leaves.rng.choices(kinds, [weights[kind] for kind in kinds], k=count)

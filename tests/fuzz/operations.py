@@ -121,7 +121,7 @@ def _convolution(rng, name):
     case, roles, transposed = geometries.draw(rng), _ROLES[name], name.startswith("de")
     same = rng.random() < 0.1 and max(case.stride, default=1) < 9
     case = geometries.with_same_padding(case, whole_strides=transposed) if same else case
-    case.layout = "channels_first" if rng.random() < 0.1 else "channels_last"
+    case.layout = "channels_first" if rng.random() < 0.06 else "channels_last"
     options = case.transposed_options if transposed else case.options
     if same:
         options = case.options | {"padding": "SAME"}
@@ -169,7 +169,7 @@ def _lax_convolution(rng, name):
     x = [batch * groups, *x[1:-1], channels // groups] if by_batch else x
     w = (*case.kernel, case.features // groups, channels) if flipped else case.w
     orders = [list(range(rank + 2)) for _ in range(3)]
-    for order in orders * (rng.random() < 0.25):
+    for order in orders * (rng.random() < 0.15):
         rng.shuffle(order)
     maps = (0, rank + 1, *range(1, rank + 1))
     specs = zip(orders, (maps, (rank + 1, rank, *range(rank)), maps), strict=True)

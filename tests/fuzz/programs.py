@@ -120,7 +120,7 @@ def _differentiated(leaves, function, layer, shape, *, reverse):
 
 # Innermost first, with how often each is drawn. Most cases are plain because they are the cheapest.
 _TRANSFORMATIONS = {
-    (): 700,
+    (): 1000,
     ("vmap",): 110,
     ("vmap", "vmap"): 15,
     ("vjp",): 65,
