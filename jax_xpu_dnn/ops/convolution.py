@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,12 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_xpu_dnn import arguments
 from jax_xpu_dnn.ops import fusion
 from jax_xpu_dnn.ops.fusion import Factor, Operand, PostOps
 from jax_xpu_dnn.ops.geometry import Layer, Padding, PerAxis, describe, inverse, permuted
 from jax_xpu_dnn.problem import FLOAT_TYPES, Pass, Shape, accumulator_type
 from jax_xpu_dnn.quantized import Quantized
+
+_real = functools.partial(fusion.typed_array, types=FLOAT_TYPES)
+_describe_transposed = functools.partial(describe, transposed=True)
 
 
 def _forward(
@@ -52,12 +55,6 @@ def _forward(
         to_result=merge_groups if transposed else lambda scale: scale,
     )
     return fusion.run(problem, lhs, rhs, bias, axes=inverse(layout.activations), **fused)
-
-
-def _real(name: str, value: ArrayLike) -> jax.Array:
-    result = arguments.array(name, value)
-    arguments.dtype(f"the type of {name}", result.dtype, FLOAT_TYPES)
-    return result
 
 
 def _canonical_gradient(layer: Layer, dy: ArrayLike) -> jax.Array:
@@ -215,8 +212,8 @@ def deconvolution(
     As in PyTorch, `padding` crops the result and `output_padding` extends its high side.
     """
     x, w = fusion.as_operand("x", x), fusion.as_operand("w", w)
-    layer = describe(
-        x.shape, w.shape, stride, padding, dilation, groups, layout, output_padding, transposed=True
+    layer = _describe_transposed(
+        x.shape, w.shape, stride, padding, dilation, groups, layout, output_padding
     )
     return _forward(
         layer,
@@ -246,16 +243,8 @@ def deconvolution_backward_data(
 ) -> jax.Array:
     """The gradient of `deconvolution` for its input, given the gradient `dy` for its result."""
     w = _real("w", w)
-    layer = describe(
-        input_shape,
-        w.shape,
-        stride,
-        padding,
-        dilation,
-        groups,
-        layout,
-        output_padding,
-        transposed=True,
+    layer = _describe_transposed(
+        input_shape, w.shape, stride, padding, dilation, groups, layout, output_padding
     )
     return _backward_data(layer, dy, w, precision)
 
@@ -275,16 +264,8 @@ def deconvolution_backward_weights(
 ) -> tuple[jax.Array, jax.Array]:
     """The gradients of `deconvolution` for its weights and its bias."""
     x = _real("x", x)
-    layer = describe(
-        x.shape,
-        weight_shape,
-        stride,
-        padding,
-        dilation,
-        groups,
-        layout,
-        output_padding,
-        transposed=True,
+    layer = _describe_transposed(
+        x.shape, weight_shape, stride, padding, dilation, groups, layout, output_padding
     )
     return _backward_weights(layer, dy, x, precision)
 
@@ -301,14 +282,6 @@ def deconvolution_output_shape(
     layout: str = "channels_last",
 ) -> Shape:
     """The shape of `deconvolution`'s result."""
-    return describe(
-        input_shape,
-        weight_shape,
-        stride,
-        padding,
-        dilation,
-        groups,
-        layout,
-        output_padding,
-        transposed=True,
+    return _describe_transposed(
+        input_shape, weight_shape, stride, padding, dilation, groups, layout, output_padding
     ).output_shape

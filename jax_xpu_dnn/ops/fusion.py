@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_xpu_dnn import arguments, epilogue, philox, primitives, quantized
 from jax_xpu_dnn.backends.selection import requested_backend
 from jax_xpu_dnn.epilogue import Step
+from jax_xpu_dnn.ops.geometry import inverse, permuted
 from jax_xpu_dnn.post_ops import Binary, Dropout, Eltwise, PostOp, PRelu, Sum, dropout_operands
 from jax_xpu_dnn.problem import (
     BYTE_TYPES,
@@ -32,12 +33,16 @@ PostOps = PostOp | Sequence[PostOp]
 _STORED_TYPES = (*OPERAND_TYPES, np.dtype(np.int32))
 
 
+def typed_array(name: str, value: ArrayLike, types: Sequence[np.dtype[Any]]) -> jax.Array:
+    result = arguments.array(name, value)
+    arguments.dtype(f"the type of {name}", result.dtype, types)
+    return result
+
+
 def as_operand(name: str, value: Operand) -> jax.Array | Quantized:
     if isinstance(value, Quantized):
         return Quantized(value.values, value.scale, value.zero_point)
-    result = arguments.array(name, value)
-    arguments.dtype(f"the type of {name}", result.dtype, OPERAND_TYPES)
-    return result
+    return typed_array(name, value, OPERAND_TYPES)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,9 +98,8 @@ class _Chain:
     def __init__(self, shape: Shape, axes: Shape, real_type: np.dtype[Any]) -> None:
         self.steps: list[Step] = []
         self.operands: list[jax.Array] = []
-        self._shape = tuple(shape[axis] for axis in axes)
-        self._axes = axes
-        self._inverse = [axes.index(axis) for axis in range(len(axes))]
+        self._shape = permuted(shape, axes)
+        self._inverse = inverse(axes)
         self._real_type = real_type
 
     def append(self, step: Step, *operands: jax.Array) -> None:
@@ -162,7 +166,7 @@ class _Chain:
         strides = philox.row_major_strides(self._shape)
         ones = (1,) * len(self._shape)
         rate, *words = (x.reshape(ones) for x in dropout_operands(op.key, op.rate))
-        self.append(Step("dropout", index_strides=tuple(strides[i] for i in self._inverse)), rate)
+        self.append(Step("dropout", index_strides=permuted(strides, self._inverse)), rate)
         self.operands += words
 
     def append_post_op(self, op: object) -> None:
