@@ -60,6 +60,31 @@ class Convolution:
         """The dilated kernel's size."""
         return tuple(d * (k - 1) + 1 for k, d in zip(self.kernel_size, self.dilation, strict=True))
 
+    @property
+    def reach(self) -> Shape:
+        """On each axis, the farthest that strides, taps or padding go, symbolic sizes aside."""
+        return tuple(
+            max(abs(n) for n in (s * m, d * k, s, low) if isinstance(n, int))
+            for m, k, s, d, low in zip(
+                self.output_size,
+                self.kernel_size,
+                self.stride,
+                self.dilation,
+                self.padding,
+                strict=True,
+            )
+        )
+
+    @property
+    def sparse_axes(self) -> tuple[int, ...]:
+        """The axes on which padding or holes, if written out, would dwarf the arrays."""
+        axes = zip(self.reach, self.input_size, self.output_size, self.kernel_size, strict=True)
+        return tuple(
+            axis
+            for axis, (reach, n, m, k) in enumerate(axes)
+            if isinstance(pairs := (n + m) * k, int) and reach > 8 * pairs + 64
+        )
+
     def as_pass(self, kind: Pass) -> Convolution:
         return dataclasses.replace(self, kind=kind)
 
@@ -136,6 +161,12 @@ class Call:
     @property
     def first_step_operand(self) -> int:
         return 4 if self.zero_points else 2
+
+
+def channels_last(rank: int) -> lax.ConvDimensionNumbers:
+    """The canonical layout in lax's terms, for `rank` spatial axes."""
+    activations = (0, rank + 1, *range(1, rank + 1))
+    return lax.ConvDimensionNumbers(activations, (rank + 1, rank, *range(rank)), activations)
 
 
 def accumulator_type(*dtypes: np.dtype[Any]) -> np.dtype[Any]:

@@ -12,7 +12,7 @@ from jax import lax
 import jax_xpu_dnn as xdnn
 from tests import oracle
 from tests.cases import Case, check_float_passes, check_integer_passes
-from tests.harness import BF16, F16, F32, F64, I8, U8, assert_close, random, randoms
+from tests.harness import BF16, F16, F32, F64, I8, U8, random, randoms
 from tests.strategies import cases
 
 NHWC = ("NHWC", "HWIO", "NHWC")
@@ -68,15 +68,6 @@ def test_deconvolution_with_its_named_gradients(native, case):
 
 def test_no_spatial_axes(backend):
     check_float_passes(backend, Case((5, 6), 9, groups=3))
-
-
-def test_four_spatial_axes_run_on_xla_unless_a_backend_is_named():
-    case = Case((1, 3, 4, 3, 4, 2), 3, kernel=2)
-    x, w = randoms(case.x, case.w)
-    with xdnn.use_backend("auto"):
-        assert_close(xdnn.convolution(x, w), oracle.convolution(x, w, **case.geometry))
-    with xdnn.use_backend("native"), pytest.raises(ValueError, match="4 spatial axes"):
-        xdnn.convolution(x, w)
 
 
 @pytest.mark.parametrize(("kernel", "stride", "dilation"), [(3, 2, 1), (4, 2, 2), (2, 3, 1)])

@@ -18,6 +18,7 @@ from jax_xpu_dnn.problem import Call, Convolution, Matmul
 BACKENDS = ("auto", "native", "xla", "sycl", "onednn")
 PLATFORMS = ("cpu", "cuda", "oneapi")  # Each has its own lowering rule.
 MAX_SPATIAL_AXES = 3
+MAX_REACH = 1 << 40
 
 # Below these counts of multiply-adds a custom call costs more than it saves, above all inside a
 # loop, which XLA can otherwise compile as a whole. The first of each pair is for the forms that XLA
@@ -86,9 +87,14 @@ class Decision:
 def beyond_limits(call: Call, operands: Sequence[Any]) -> str | None:
     """Why our kernels cannot run a call on any platform, if they cannot."""
     problem = call.problem
-    if isinstance(problem, Convolution) and len(problem.kernel_size) > MAX_SPATIAL_AXES:
+    if not isinstance(problem, Convolution):
+        return None
+    if (rank := len(problem.kernel_size)) > MAX_SPATIAL_AXES:
+        return f"it has {rank} spatial axes, and the limit is {MAX_SPATIAL_AXES}"
+    if (reach := max(problem.reach, default=0)) > MAX_REACH:
         return (
-            f"it has {len(problem.kernel_size)} spatial axes, and the limit is {MAX_SPATIAL_AXES}"
+            f"stride={problem.stride}, dilation={problem.dilation} and the low padding "
+            f"{problem.padding} reach position {reach}, and the limit is 2**40"
         )
     return None
 

@@ -22,9 +22,19 @@ from jax_xpu_dnn.problem import (
     Pass,
     Shape,
     accumulator_type,
+    channels_last,
 )
 
 _LARGEST_INTEGER_PRODUCT = 510**2
+
+
+def _windows(x: jax.Array, axis: int, starts: range, taps: range, holes: int) -> jax.Array:
+    """Lays the windows along an axis side by side. Positions count `holes` to an element of `x`."""
+    positions = np.add.outer(np.array(starts, object), np.array(taps, object)).ravel()
+    size = x.shape[axis]
+    is_real = (positions % holes == 0) & (positions >= 0) & (positions < size * holes)
+    index = np.where(is_real, positions // holes, size).astype(np.int64)
+    return jnp.take(x, index, axis, mode="fill", fill_value=0)
 
 
 def _correlate(
@@ -36,10 +46,19 @@ def _correlate(
     padding: Shape,
     input_dilation: Shape,
     dilation: Shape,
+    sparse_axes: Shape,
     **options: Any,
 ) -> jax.Array:
     """A channels-last lax convolution with the given output size."""
-    rank = len(output_size)
+    geometry = list(zip(stride, padding, input_dilation, dilation, strict=True))
+    for axis in sparse_axes:
+        step, low, spacing, gap = geometry[axis]
+        starts = range(-low, output_size[axis] * step - low, step)
+        x = _windows(x, axis + 1, starts, range(0, w.shape[axis] * gap, gap), spacing)
+        geometry[axis] = w.shape[axis], 0, 1, 1
+    if sparse_axes:
+        stride, padding, input_dilation, dilation = zip(*geometry, strict=True)
+
     crops, pads, holes = [], [], []
     # With both dilations, XLA's compiler can end the process. So lax.pad makes the holes.
     both_dilated = max(input_dilation, default=1) > 1 and max(dilation) > 1
@@ -59,13 +78,13 @@ def _correlate(
             holes.append(input_dilation[axis])
     x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *crops, (0, 0, 0)])
     x = lax.optimization_barrier(x) if both_dilated else x
-    activations = (0, rank + 1, *range(1, rank + 1))
-    numbers = lax.ConvDimensionNumbers(activations, (rank + 1, rank, *range(rank)), activations)
+    numbers = channels_last(len(output_size))
     return lax.conv_general_dilated(x, w, stride, pads, holes, dilation, numbers, **options)
 
 
 def _convolve(problem: Convolution, lhs: jax.Array, rhs: jax.Array, **options: Any) -> jax.Array:
     ones = (1,) * len(problem.kernel_size)
+    options["sparse_axes"] = problem.sparse_axes
     if problem.kind is Pass.FORWARD:
         return _correlate(
             lhs,

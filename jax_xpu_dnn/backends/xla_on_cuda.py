@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jax_xpu_dnn.backends import xla
-from jax_xpu_dnn.problem import Call, Convolution, Matmul, Pass
+from jax_xpu_dnn.problem import Call, Convolution, Matmul, Pass, channels_last
 
 
 def _transposed(
@@ -35,7 +35,7 @@ def _padding(problem: Convolution) -> list[tuple[int, int]]:
 
 def _is_ordinary(problem: Convolution) -> bool:
     """Whether sizes are known, and no pass has a negative padding or two dilations."""
-    if max(problem.stride, default=1) > 1 and max(problem.dilation) > 1:
+    if problem.sparse_axes or (max(problem.stride, default=1) > 1 and max(problem.dilation) > 1):
         return False
     sizes = problem.input_size + problem.output_size + problem.padding + problem.kernel_size
     if any(map(jax.export.is_symbolic_dim, sizes)):
@@ -46,16 +46,12 @@ def _is_ordinary(problem: Convolution) -> bool:
 
 def _convolve(problem: Convolution, lhs: jax.Array, rhs: jax.Array, **options: Any) -> jax.Array:
     """A lax convolution or JAX's own transposes of it, which are the forms that XLA recognises."""
-    rank = len(problem.kernel_size)
-    activations = (0, rank + 1, *range(1, rank + 1))
     forward = functools.partial(
         lax.conv_general_dilated,
         window_strides=problem.stride,
         padding=_padding(problem),
         rhs_dilation=problem.dilation,
-        dimension_numbers=lax.ConvDimensionNumbers(
-            activations, (rank + 1, rank, *range(rank)), activations
-        ),
+        dimension_numbers=channels_last(len(problem.kernel_size)),
         feature_group_count=problem.groups,
         precision=options["precision"],
     )

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,9 +31,12 @@ from jax_xpu_dnn.problem import (
     Pass,
     Problem,
     Shape,
+    channels_last,
 )
 
 Contract = Callable[[Problem, jax.Array, jax.Array], jax.Array]
+
+_MAX_WASTE = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,8 +75,23 @@ class Tail:
 NO_TAIL = Tail()
 
 
-def why_lax_keeps(lhs: Any, rhs: Any, result: Any, precision: Any) -> str | None:
-    """Why our primitives cannot express a lax operation on these types, if they cannot."""
+def why_lax_keeps(
+    lhs: Any,
+    rhs: Any,
+    result: Any,
+    precision: Any = None,
+    window_strides: Shape = (),
+    lhs_dilation: Shape = (),
+    **_: Any,
+) -> str | None:
+    """Why our primitives cannot express a lax operation with these types and options, if so."""
+    # With both, we compute the outputs between the strides, or write out the holes.
+    least, most = sorted(map(math.prod, (window_strides, lhs_dilation)))
+    if least > 1 and most > _MAX_WASTE:
+        return (
+            f"it has both window_strides={window_strides} and lhs_dilation={lhs_dilation}, and "
+            f"then the limit on the product of each is {_MAX_WASTE}"
+        )
     if isinstance(precision, (lax.DotAlgorithm, lax.DotAlgorithmPreset)) or (
         isinstance(precision, str) and precision in lax.DotAlgorithmPreset.__members__
     ):
@@ -99,9 +118,8 @@ def _replace(
 ) -> jax.Array:
     """Computes `stock(lhs, rhs)` as `ours(contract, lhs, rhs, result_shape)` where that can be."""
     lhs, rhs = arguments.array("lhs", lhs), arguments.array("rhs", rhs)
-    precision = stock.keywords.get("precision")
     (result,) = jax.make_jaxpr(stock)(lhs, rhs).out_avals
-    if reason := why_lax_keeps(jax.typeof(lhs), jax.typeof(rhs), result, precision):
+    if reason := why_lax_keeps(jax.typeof(lhs), jax.typeof(rhs), result, **stock.keywords):
         selection.require_fallback(reason)
         return tail.apply(stock(lhs, rhs))
     dtype = result.dtype if tail.bias is None else jnp.result_type(result.dtype, tail.bias)
@@ -119,7 +137,7 @@ def _replace(
             post_ops=tail.post_ops,
             # lax's integer results wrap, where our narrow ones would saturate.
             out_dtype=dtype if dtype in FLOAT_TYPES else np.int32,
-            precision=precision,
+            precision=stock.keywords.get("precision"),
         )
         return product.astype(dtype)
 
@@ -308,10 +326,7 @@ def convolve_transposed(
     )
     groups = arguments.integer("feature_group_count", feature_group_count, 1)
     if dimension_numbers is None:
-        activations = (0, rank + 1, *range(1, rank + 1))
-        dimension_numbers = lax.ConvDimensionNumbers(
-            activations, (rank + 1, rank, *range(rank)), activations
-        )
+        dimension_numbers = channels_last(rank)
     numbers = lax.conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers)
     out_axis, in_axis, *spatial = numbers.rhs_spec
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,11 +16,21 @@ from jax_xpu_dnn.primitives import automatic_sharding, tapwise
 from jax_xpu_dnn.primitives.vectorize import batch_call
 from jax_xpu_dnn.problem import Call
 
+# On every backend, so that no count of bytes overflows: that ends the process inside XLA.
+MAX_ELEMENTS = 1 << 56
+
 
 def _result_types(call: Call, operands: Sequence[Any]) -> list[Any]:
     if call.backend not in ("auto", "xla") and (reason := selection.beyond_limits(call, operands)):
         raise ValueError(f"backend={call.backend!r} cannot run {call.problem.name}: {reason}")
-    return automatic_sharding.result_types(call, operands)
+    results = automatic_sharding.result_types(call, operands)
+    for array in (*operands[:2], results[0]):
+        if math.prod(n for n in array.shape if isinstance(n, int) and n) > MAX_ELEMENTS:
+            raise ValueError(
+                f"{call.problem.name} has an array of shape {array.shape}, and the limit on the "
+                "product of its sizes is 2**56"
+            )
+    return results
 
 
 def _lower(platform: str | None, ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:

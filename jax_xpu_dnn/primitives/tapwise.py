@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import string
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ from jax_xpu_dnn.problem import FLOAT_TYPES, Call, Convolution, Pass, Shape
 
 def applies(call: Call, operands: Sequence[Any]) -> bool:
     problem, (lhs, rhs) = call.problem, operands[:2]
-    if not isinstance(problem, Convolution) or call.zero_points:
+    if not isinstance(problem, Convolution) or call.zero_points or problem.sparse_axes:
         return False
     shapes = lhs.shape + rhs.shape + problem.input_size + problem.output_size
     if 0 in shapes or lhs.dtype not in FLOAT_TYPES or rhs.dtype not in FLOAT_TYPES:
@@ -48,7 +49,7 @@ def _contract(call: Call, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
     assert isinstance(problem, Convolution)
     shape = problem.result_shape(lhs.shape, rhs.shape)
     taps = list(itertools.product(*map(range, problem.kernel_size)))
-    positions = "nzyxwvutsr"[: 1 + len(problem.kernel_size)]
+    positions = string.ascii_uppercase[: 1 + len(problem.kernel_size)]
     x, y, w = f"...{positions}gc", f"...{positions}go", "...cgo"
     einsum = functools.partial(
         jnp.einsum, precision=call.precision, preferred_element_type=call.out_dtype
