@@ -9,7 +9,7 @@ import pytest
 
 import jax_xpu_dnn as xdnn
 from tests import oracle
-from tests.harness import custom_calls, random, randoms
+from tests.harness import F32, Backend, custom_calls, random, randoms
 
 LAYERS = {
     "convolution": (xdnn.convolution, (2, 8, 8, 4), (3, 3, 4, 6)),
@@ -86,6 +86,50 @@ def test_a_strided_conv_transpose_inserts_no_zeros(native):
     program = native.compile(layer, *randoms((2, 32, 32, 4), (4, 4, 4, 4)))
     assert ["backward_data" in call for call in custom_calls(program)] == [True]
     assert scratch_bytes(program) < 4096
+
+
+ON_THE_CPU = pytest.mark.skipif(
+    jax.default_backend() != "cpu", reason='on a GPU, "auto" leaves dense layers to XLA'
+)
+
+
+def _compiled_under_auto(function, *shapes):
+    program = Backend("auto").compile(function, *(jax.ShapeDtypeStruct(x, F32) for x in shapes))
+    assert not re.search(r" (convolution|dot|pad)\(", program.as_text())
+    return program
+
+
+@ON_THE_CPU
+@pytest.mark.parametrize("library", [xdnn, jax.lax], ids=["drop_in", "accelerate"])
+def test_no_pass_of_a_mapped_3d_deconvolution_works_on_inserted_zeros(library):
+    def loss(x, w):
+        return jnp.square(library.conv_transpose(x, w, (2, 2, 2), "VALID")).sum()
+
+    gradients = jax.vmap(jax.grad(loss, (0, 1)), (0, None))
+    gradients = gradients if library is xdnn else xdnn.accelerate(gradients)
+    program = _compiled_under_auto(gradients, (4, 1, 8, 8, 8, 64), (3, 3, 3, 64, 1))
+    assert len(custom_calls(program)) == 3
+    input_bytes = 4 * 8**3 * 64 * F32.itemsize
+    assert scratch_bytes(program) < 2 * input_bytes  # With holes, the input is 6 times as large.
+
+
+LOOPS = {
+    "fori_loop": lambda step, x: jax.lax.fori_loop(0, 3, lambda _, x: step(x), x),
+    "while_loop": lambda step, x: jax.lax.while_loop(lambda x: x[0, 0, 0] < 1, step, x),
+    "scan": lambda step, x: jax.lax.scan(lambda x, _: (step(x), None), x, length=3)[0],
+}
+
+
+@ON_THE_CPU
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_loop_runs_the_call_that_runs_outside_it(name):
+    layer = functools.partial(xdnn.convolution, layout="channels_first")
+
+    def call(function):
+        (line,) = custom_calls(_compiled_under_auto(function, (1, 1000, 1024), (1000, 1000, 1)))
+        return re.search(r"operand_layout_constraints=(.*?), api_version", line)[1]
+
+    assert call(lambda x, w: LOOPS[name](lambda x: layer(x, w), x)) == call(layer)
 
 
 def test_a_loop_keeps_our_kernel_and_sees_each_new_weight(native):

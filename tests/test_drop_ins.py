@@ -134,12 +134,12 @@ def test_convolution_gradients(backend, shapes, args):
     ],
     ids=str,
 )
-def test_conv_transpose(native, kernel, args, transpose_kernel):
+def test_conv_transpose(backend, kernel, args, transpose_kernel):
     operands = randoms(
         (2, *[4] * len(kernel), 3), (*kernel, *((5, 3) if transpose_kernel else (3, 5)))
     )
     functions = both("conv_transpose", *args, transpose_kernel=transpose_kernel)
-    native.check_like(*map(with_gradients, functions), operands)
+    backend.check_like(*map(with_gradients, functions), operands)
 
 
 @pytest.mark.parametrize("padding", ["SAME", "VALID", [(1, 0), (0, 2)]], ids=str)

@@ -1,5 +1,6 @@
 """Kinds of input that have broken other libraries."""
 
+import dataclasses
 import functools
 
 import jax
@@ -9,14 +10,47 @@ import pytest
 
 import jax_xpu_dnn as xdnn
 from tests import oracle
-from tests.cases import Case, check_float_passes, check_integer_passes, check_passes
-from tests.harness import BF16, F16, F32, I8, I32, U8, Backend, random, randoms, with_gradients
+from tests.cases import (
+    Case,
+    check_float_passes,
+    check_integer_passes,
+    check_passes,
+    expected_passes,
+)
+from tests.harness import BF16, F16, F32, F64, I8, I32, U8, Backend, random, randoms, with_gradients
+
+# One layer for each family of kernels.
+FAMILIES = {
+    "dense": Case((2, 6, 7, 33), 20, padding=1),
+    "stem": Case((2, 6, 7, 3), 20, stride=2, padding=1),
+    "two_outputs": Case((2, 6, 7, 33), 2, padding=1),
+    "depthwise": Case((2, 6, 7, 20), 20, padding=1, groups=20),
+    "groups_of_4": Case((2, 6, 7, 16), 16, padding=1, groups=4),
+    "groups_of_5": Case((2, 6, 7, 20), 20, stride=2, padding=1, groups=4),
+}
+
+
+def both_ways(case, x, w, y, **fused):
+    return (
+        xdnn.convolution(x, w, **case.options, **fused),
+        xdnn.deconvolution(y, w, **case.transposed_options, **fused),
+    )
+
+
+def expected_both_ways(case, x, w, y):
+    x, w, y = map(oracle.dequantize, (x, w, y))
+    with np.errstate(invalid="ignore"):
+        return (
+            oracle.convolution(x, w, **case.geometry),
+            oracle.backward_data(y, w, case.x, **case.geometry),
+        )
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16, F16], ids=str)
-def test_a_tail_does_not_read_the_next_row(native, dtype):
-    depths = [edge + step for edge in (2, 8, 16, 32, 64) for step in (-1, 0, 1)]
-    operands = [(np.full((32, k), np.nan, dtype), np.ones((k, 64), dtype)) for k in depths]
+@pytest.mark.parametrize(("rows", "columns"), [(32, 64), (2, 3)])
+def test_a_tail_does_not_read_the_next_row(native, rows, columns, dtype):
+    depths = [edge + step for edge in (2, 4, 8, 16, 32, 64, 128) for step in (-1, 0, 1)]
+    operands = [(np.full((rows, k), np.nan, dtype), np.ones((k, columns), dtype)) for k in depths]
     for a, _ in operands:
         a[0] = 1
 
@@ -44,17 +78,7 @@ def test_nan_and_inf_reach_exactly_the_windows_that_hold_them(backend, case, dty
     for array in (x, y):
         array[0, 3, 0, 0], array[1, 0, 5, -1], array[1, 7, -1, 1] = np.nan, np.inf, -np.inf
 
-    def layers(x, w, y):
-        return xdnn.convolution(x, w, **case.options), xdnn.deconvolution(
-            y, w, **case.transposed_options
-        )
-
-    with np.errstate(invalid="ignore"):
-        expected = (
-            oracle.convolution(x, w, **case.geometry),
-            oracle.backward_data(y, w, case.x, **case.geometry),
-        )
-    backend.check(layers, (x, w, y), expected)
+    backend.check(functools.partial(both_ways, case), (x, w, y), expected_both_ways(case, x, w, y))
 
 
 def test_extreme_bytes_do_not_saturate_in_16_bits(backend):
@@ -66,6 +90,21 @@ def test_extreme_bytes_do_not_saturate_in_16_bits(backend):
 
     sums = [oracle.real(a) @ oracle.real(b) for a, b in pairs]
     backend.check(products, [pairs], [(y, y[0]) for y in sums], dtype=I32)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_extreme_bytes_do_not_saturate_in_a_convolution(backend, name):
+    case = FAMILIES[name]
+    operands = [
+        (np.full(case.x, n, dtype), np.full(case.w, m, I8), np.full(case.y, n, dtype))
+        for n, dtype, m in ((255, U8, 127), (255, U8, -128), (-128, I8, -128))
+    ]
+    backend.check(
+        lambda operands: [both_ways(case, *own) for own in operands],
+        [operands],
+        [expected_both_ways(case, *own) for own in operands],
+        dtype=I32,
+    )
 
 
 def test_long_integer_sums_pass_32_bits_and_plain_int32_wraps(backend):
@@ -89,27 +128,32 @@ def test_long_integer_sums_pass_32_bits_and_plain_int32_wraps(backend):
     backend.check(sums, (a, b), (plain.astype(I32), plain, centred, centred, centred))
 
 
-def test_padding_and_holes_are_real_zero(backend):
-    x = xdnn.Quantized(np.full((1, 4, 4, 1), 50, U8), 1.0, 50)
-
-    def layers(x, w):
-        return xdnn.convolution(x, w, padding=1), xdnn.deconvolution(x, w, stride=2)
-
+@pytest.mark.parametrize("name", ["one_channel", *FAMILIES])
+def test_padding_and_holes_are_real_zero(backend, name):
+    case = FAMILIES.get(name, Case((1, 4, 4, 1), 1, padding=1))
+    x, y = (xdnn.Quantized(np.full(shape, 50, U8), 1.0, 50) for shape in (case.x, case.y))
+    weights = np.ones(case.w, I8), xdnn.Quantized(random(case.w, U8), 1.0, 3), np.ones(case.w, F32)
     backend.check(
-        layers, (x, np.ones((3, 3, 1, 1), I8)), (np.zeros((1, 4, 4, 1)), np.zeros((1, 9, 9, 1)))
+        lambda x, weights, y: [both_ways(case, x, w, y) for w in weights],
+        (x, weights, y),
+        [(np.zeros(case.y), np.zeros(case.x))] * 3,
+        slack=0,
     )
 
 
-def test_saturation_comes_once_and_last(backend):
-    case = Case((1, 6, 6, 20), 20, groups=4)
-    x, w = random(case.x, I8) // 8, random(case.w, I8) // 16
-    sums = oracle.convolution(x, w, **case.geometry)
-    assert ((abs(sums) > 128) & (abs(sums) < 250)).any() and (abs(sums) > 256).any()
+@pytest.mark.parametrize(("dtype", "zero_point"), [(I8, 0), (U8, 100)], ids=str)
+@pytest.mark.parametrize("name", ["dense", "depthwise", "groups_of_4", "groups_of_5"])
+def test_saturation_comes_once_and_last(backend, name, dtype, zero_point):
+    case = FAMILIES[name]
+    x, w, y = random(case.x, I8) // 8, random(case.w, I8) // 16, random(case.y, I8) // 8
+    sums = expected_both_ways(case, x, w, y)
+    assert ((abs(sums[0]) > 128) & (abs(sums[0]) < 250)).any() and (abs(sums[0]) > 256).any()
+    fused = {"out_scale": 2, "out_zero_point": zero_point, "out_dtype": dtype}
     backend.check(
-        lambda x, w: xdnn.convolution(x, w, groups=4, out_scale=2).values,
-        (x, w),
-        oracle.requantize(sums, 2, 0, I8),
-        dtype=I8,
+        lambda *args: [result.values for result in both_ways(case, *args, **fused)],
+        (x, w, y),
+        [oracle.requantize(v, 2, zero_point, dtype) for v in sums],
+        dtype=dtype,
     )
 
 
@@ -147,6 +191,12 @@ def test_negative_and_oversized_padding(backend, case):
         check_float_passes(Backend("auto"), case)
 
 
+@pytest.mark.parametrize("dtype", [F32, BF16, U8], ids=str)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_takes_negative_and_oversized_padding(native, name, dtype):
+    check_passes(native, dataclasses.replace(FAMILIES[name], padding=((-1, 4), (4, -1))), dtype)
+
+
 @pytest.mark.parametrize("dtype", [F32, U8], ids=str)
 @pytest.mark.parametrize(
     "case",
@@ -158,8 +208,8 @@ def test_negative_and_oversized_padding(backend, case):
     ],
     ids=["dilated", "depthwise", "strided", "1d"],
 )
-def test_a_padded_input_past_32_bits_is_never_built(native, case, dtype):
-    check_passes(native, case, dtype)
+def test_a_padded_input_past_32_bits_is_never_built(backend, case, dtype):
+    check_passes(backend, case, dtype)
 
 
 @pytest.mark.parametrize(
@@ -175,6 +225,13 @@ def test_a_padded_input_past_32_bits_is_never_built(native, case, dtype):
 )
 def test_empty_convolutions_write_zeros(backend, case):
     check_float_passes(backend, case)
+
+
+@pytest.mark.parametrize("sizes", [(0, 4, 5), (4, 0, 5), (4, 5, 0)], ids=str)
+def test_empty_products_have_zero_gradients(backend, sizes):
+    a, b = randoms(sizes[:2], sizes[1:])
+    expected = [np.zeros(shape) for shape in (sizes[::2], a.shape, b.shape)]
+    backend.check(with_gradients(xdnn.matmul), (a, b), expected)
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16, I8], ids=str)
@@ -207,16 +264,49 @@ def test_bf16_gradients_are_summed_in_f32(backend):
     backend.check(gradients, (x, w, bias), [expected] * 2, dtype=BF16)
 
 
-def test_a_wider_result_leaves_each_gradient_in_its_operands_type(backend):
-    case = Case((2, 6, 6, 5), 7)
-    x, w = randoms(case.x, case.w, dtype=BF16)
-    dy = random(case.y, seed=99)
-    expected = (
-        oracle.backward_data(dy, w, case.x, **case.geometry),
-        oracle.backward_weights(dy, x, case.w, **case.geometry),
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+def test_every_broadcast_operands_gradient_is_summed_in_f32(backend, dtype):
+    """Adding ones in 16 bits stops at 256, or at 2048."""
+    x, w, one = np.ones((2, 1600, 1), dtype), np.ones((1, 1, 1), dtype), np.ones(1, dtype)
+
+    def gradients(layer):
+        def loss(w, bias, term, factor):
+            post_ops = [xdnn.Binary("mul", factor), xdnn.Sum(term)]
+            return layer(x, w, bias, post_ops=post_ops).astype(F32).sum()
+
+        return lambda *args: [x.ravel() for x in jax.grad(loss, range(4))(*args)]
+
+    for layer in (xdnn.convolution, xdnn.deconvolution, xdnn.matmul):
+        backend.check(gradients(layer), (w, 0 * one, one, one), [np.array([3200])] * 4, dtype=dtype)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+def test_a_wider_result_leaves_each_gradient_in_its_operands_type(backend, dtype):
+    case = Case((2, 6, 6, 5), 7, kernel=1)
+    x, w = randoms(case.x, case.w, dtype=dtype)
+    wide = {"preferred_element_type": F32}
+    layers = (
+        functools.partial(xdnn.convolution, out_dtype=F32),
+        functools.partial(xdnn.conv_transpose, strides=(1, 1), padding="VALID", **wide),
+        lambda x, w: xdnn.matmul(x, w, post_ops="linear", out_dtype=F32),
+        lambda x, w: xdnn.dot_general(x, w[0, 0], (((3,), (0,)), ((), ())), **wide),
     )
-    layer = with_gradients(functools.partial(xdnn.convolution, out_dtype=F32))
-    backend.check(lambda x, w: layer(x, w)[1], (x, w), expected, dtype=BF16)
+    _, *expected = expected_passes(case, x, w, random(case.y, seed=99))
+    backend.check(
+        lambda x, w: [with_gradients(layer)(x, w)[1] for layer in layers],
+        (x, w),
+        [expected] * 4,
+        dtype=dtype,
+    )
+
+
+def test_an_f64_operand_beside_a_narrower_result_gets_an_f64_gradient(backend, x64):
+    if backend.has_gpu_kernels:
+        pytest.skip("the GPU kernels have no float64")
+    a, b = random((5, 70), F64), random((70, 3))
+    gradients = with_gradients(functools.partial(xdnn.matmul, out_dtype=F32))
+    expected = oracle.real(random((5, 3), seed=99)) @ oracle.real(b).T
+    backend.check(lambda a, b: gradients(a, b)[1][0], (a, b), expected, dtype=F64)
 
 
 def test_a_data_gradient_with_stride_and_dilation_on_a_small_map(backend):

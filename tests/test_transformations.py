@@ -10,7 +10,7 @@ from jax import lax
 from jax.test_util import check_grads
 
 import jax_xpu_dnn as xdnn
-from tests.harness import BF16, F32, F64, I8, U8, random, randoms, with_gradients
+from tests.harness import BF16, F32, F64, I8, U8, Backend, random, randoms, with_gradients
 
 GEOMETRY = {"stride": 2, "padding": [(1, 2)], "dilation": 2, "groups": 2}
 X, W, Y = (2, 7, 4), (3, 2, 6), (2, 3, 6)
@@ -148,6 +148,12 @@ COMPOSITIONS = {
 def test_compositions_of_a_fused_layer(native, name):
     transform = COMPOSITIONS[name]
     native.check_like(transform(fused_layer), transform(stock_layer), randoms(X, W, (6,), Y))
+
+
+@pytest.mark.parametrize("name", ["jvp", "jacfwd", "hessian"])
+def test_forward_mode_on_xla(name):
+    functions = map(COMPOSITIONS[name], (fused_layer, stock_layer))
+    Backend("xla").check_like(*functions, randoms(X, W, (6,), Y))
 
 
 def test_eager_gradients(backend):

@@ -130,6 +130,7 @@ def run_in_place(function, *args):
         *itertools.product(["grouped", "matmul"], ["automatic"], ["auto"]),
         ("deconvolution", "explicit", "xla"),
         ("deconvolution", "shard_map", "auto"),
+        ("grouped", "shard_map", "xla"),
     ],
 )
 def test_data_parallelism(name, mode, backend):
@@ -220,7 +221,7 @@ def test_partly_manual_shard_map(kind, check_vma):
 
 
 @pytest.mark.parametrize(
-    ("kind", "backend"), [(AUTO, "native"), (EXPLICIT, "native"), (AUTO, "xla")]
+    ("kind", "backend"), [*itertools.product([AUTO, EXPLICIT], ["native", "xla"])]
 )
 def test_dropout_has_the_one_device_mask(kind, backend):
     x, w = np.ones((4, 1, 3, 3), np.float32), np.ones((6, 1, 1, 1), np.float32)
