@@ -10,6 +10,7 @@ add_library(cpu_backend STATIC
   packing.cc
   phase.cc
   regions.cc
+  scaling.cc
   threads.cc
   weight_gradient.cc
   window.cc

@@ -6,6 +6,7 @@
 #include "cpu/matrices.h"
 #include "cpu/multiplier.h"
 #include "cpu/operations.h"
+#include "cpu/scaling.h"
 
 namespace xdnn::cpu {
 namespace {
@@ -250,6 +251,7 @@ void multiply_packed(const Plan& plan, const Output& output, const Threads& thre
 }  // namespace
 
 void matmul(const Matmul& problem, const Threads& threads) {
+  if (only_scales(problem)) return scale(problem, threads);
   const Plan plan(problem);
   const Matrices& m = plan.m;
   const Output output(*plan.isa.routines, m.problem, m.column_axis);
@@ -260,6 +262,7 @@ void matmul(const Matmul& problem, const Threads& threads) {
 }
 
 std::string matmul_kernel(const Matmul& problem) {
+  if (only_scales(problem)) return "elementwise";
   const Plan plan(problem);
   return plan.in_place ? "matrix-vector" : plan.kernel.name;
 }

@@ -57,10 +57,12 @@ void Scratch::release() noexcept {
 
 void prefer_huge_pages([[maybe_unused]] Byte* data, [[maybe_unused]] Index bytes) {
 #ifdef MADV_HUGEPAGE
+  if (bytes < kHugePage / 2) return;
+  // The pages that hold the buffer's two ends count too: in a network, most buffers are only a few.
   const auto address = reinterpret_cast<std::intptr_t>(data);
-  const Index first = round_up(address, kHugePage), end = (address + bytes) / kHugePage * kHugePage;
+  const Index first = address / kHugePage * kHugePage, end = round_up(address + bytes, kHugePage);
   // Only advice: a refusal changes nothing.
-  if (first < end) madvise(data + (first - address), end - first, MADV_HUGEPAGE);
+  madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
 #endif
 }
 

@@ -100,26 +100,30 @@ void Multiplier::multiply(const RowSet& a, const Panels& b, std::span<const Bloc
 
   const bool whole = chunk.first && chunk.last;
   const Index stride = sum_stride(b.columns);
-  const Rows sums = {
-      whole ? tile_.reserve(kernel_.rows * stride) : kept_ + destination.first_slot * stride,
-      stride};
-  const auto sums_of = [&](Index first, Index run) {
-    return sums[((whole ? 0 : first) + run) * row_run];
-  };
+  // Narrow tiles are finished several at a time, to spread the cost of a call.
+  constexpr Index kValuesAtOnce = 512;
+  const Index room = larger(smaller(kValuesAtOnce / b.columns, kMaxTileRows), kernel_.rows);
+  const Rows sums = {whole ? tile_.reserve(room * stride) : kept_ + destination.first_slot * stride,
+                     stride};
+  Index unfinished = 0;  // The first such slot.
+  const auto slot_sums = [&](Index slot) { return sums[whole ? slot - unfinished : slot]; };
+  const auto sums_of = [&](Index first, Index run) { return slot_sums((first + run) * row_run); };
   const auto finish = [&](Index first, const Tile& tile) {
-    if (!chunk.last) return;
+    const Index end = (first + tile.runs) * row_run;
+    const bool more = first + tile.runs < Index(a.starts.size());
+    if (!chunk.last || (more && end - unfinished + kernel_.rows <= room)) return;
     Byte* pointers[kMaxTileRows];
     Index rows[kMaxTileRows], count = 0;
     std::int32_t zeros[kMaxTileRows];
-    for (Index m = 0; m < tile.runs * row_run; ++m) {
-      const Index slot = first * row_run + m;
-      pointers[count] = tile.c[0] + m * stride;
+    for (Index slot = unfinished; slot < end; ++slot) {
+      pointers[count] = slot_sums(slot);
       rows[count] = destination.rows[slot];
       zeros[count] = destination.zeros ? destination.zeros[slot] : 0;
       count += rows[count] != kNoRow;
     }
     output.finish({pointers, rows, count, kernel_.sum_type, destination.column, b.columns, zeros,
                    destination.column_sums});
+    unfinished = end;
   };
   for_tiles(a, b, blocks, !chunk.first, stride, sums_of, announce_output, finish);
 }

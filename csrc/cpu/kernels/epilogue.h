@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cpu/kernels/dropout.h"
-#include "cpu/kernels/math.h"
+#include "cpu/kernels/end_steps.h"
 
 namespace xdnn::cpu {
 namespace {
@@ -61,98 +61,6 @@ void apply_steps(const StepView* first, const StepView* end, const Patch<Real>& 
   }
 }
 
-// The commonest steps at the two ends of a chain, which ride along with reading and writing the
-// patch. But for the residual, their operands are the same in all rows.
-struct EndSteps {
-  const Sums* integers = nullptr;  // If the patch still holds these.
-  const StepOperand *scale = nullptr, *second_scale = nullptr, *bias = nullptr;
-  const StepOperand *residual = nullptr, *residual_scale = nullptr;
-  bool relu = false;
-  const StepOperand* quantize = nullptr;
-};
-
-inline bool rides_along(const StepView& step, Op op, int operands) {
-  bool fits = step.op == op && !step.quantized;
-  for (int i = 0; fits && i < operands; ++i) fits = step.operands[i].axis_count == 0;
-  return fits;
-}
-
-// A residual rides along if it has the result's type, and so can be read like the result is
-// written.
-inline bool is_residual(const StepView& step, DType result_type) {
-  const bool adds =
-      step.op == Op::kAdd || (step.op == Op::kSum && step.operands[1].axis_count == 0);
-  return adds && !step.quantized && step.operands[0].type == result_type &&
-         step.operands[0].column_stride == 1;
-}
-
-template <class Real>
-[[gnu::noinline]] Vector<Real> column_values(const StepOperand& operand, Index column,
-                                             Index count) {
-  const Byte* source = operand.data + column * operand.column_stride * size_of(operand.type);
-  Vector<Real> values;
-  with_type(operand.type, [&](auto tag) {
-    values = load_as<Real, tag()>(source, operand.column_stride ? count : 1);
-  });
-  return operand.column_stride ? values : splat(values[0]);
-}
-
-// Takes the patch through `ends` to the rows `targets`.
-template <class Real, DType Type>
-[[gnu::flatten, gnu::noinline]] void sweep(Byte* const* targets, const Patch<Real>& patch,
-                                           const EndSteps& ends) {
-  using V = Vector<Real>;
-  const auto step = [](Op op, V v, V a = V{}, V b = V{}) {
-    return apply_op<Math<Real>>(op, v, a, b);
-  };
-  const Index rows = patch.row_count;
-  const bool integers = ends.integers, relu = ends.relu, quantize = ends.quantize;
-  const std::int32_t* column_sums = integers ? ends.integers->column_sums : nullptr;
-  const std::int32_t* zeros = column_sums ? ends.integers->row_zeros + patch.first_row : nullptr;
-  const Byte* residuals[kPatchRows];
-  const bool residual = ends.residual;
-  for (Index m = 0; residual && m < rows; ++m) {
-    const Index offset = ends.residual->row_offset(patch.result_rows[m]) + patch.column;
-    residuals[m] = ends.residual->data + offset * size_of(Type);
-  }
-  for_vectors<kLanes<Real>>(patch.columns, [&](Index n, auto count) {
-    const auto values = [&](const StepOperand* operand, Real neutral) {
-      if (!operand) return splat(neutral);
-      if (operand->type != patch.kType || count < kLanes<Real>)
-        return column_values<Real>(*operand, patch.column + n, count);
-      const auto* own = reinterpret_cast<const Real*>(operand->data);
-      return operand->column_stride ? load<V>(own + patch.column + n) : splat(*own);
-    };
-    const V residual_scale = values(ends.residual_scale, 1);
-    const V scale = values(ends.scale, 1), second_scale = values(ends.second_scale, 1);
-    const V bias = values(ends.bias, -0.0), out_scale = values(ends.quantize, 1);
-    const V out_zero = values(quantize ? ends.quantize + 1 : nullptr, 0);
-    const Words shares = zeros ? load<Words>(column_sums + patch.first_column + n) : Words{};
-    for (Index m = 0; m < rows; ++m) {
-      V v = load<V>(patch.rows[m] + n);
-      if constexpr (sizeof(Real) == 4) {
-        if (zeros) v = V(Words(v) - std::uint32_t(zeros[m]) * shares);
-        if (integers) v = __builtin_convertvector(Ints(v), V);
-      }
-      v = step(Op::kAdd, step(Op::kMul, step(Op::kMul, v, scale), second_scale), bias);
-      if (residual)
-        v = step(Op::kSum, v, load_as<Real, Type>(residuals[m] + n * size_of(Type), count),
-                 residual_scale);
-      if (relu) v = step(Op::kRelu, v);
-      if (quantize) v = step(Op::kQuantize, v, out_scale, out_zero);
-      store_as<Real, Type>(targets[m] + n * size_of(Type), v, count);
-    }
-  });
-}
-
-template <class Real>
-void store_patch(Rows to, DType type, const Patch<Real>& patch, const EndSteps& ends) {
-  Byte* targets[kPatchRows];
-  for (Index m = 0; m < patch.row_count; ++m)
-    targets[m] = to[patch.result_rows[m]] + patch.column * size_of(type);
-  with_type(type, [&](auto tag) { sweep<Real, tag()>(targets, patch, ends); });
-}
-
 template <class Real>
 void finish_patches(const Epilogue& epilogue, const Sums& sums) {
   const EndSteps plain = {.integers = sums.type == DType::kI32 ? &sums : nullptr};
@@ -175,6 +83,9 @@ void finish_patches(const Epilogue& epilogue, const Sums& sums) {
   tail.residual_scale = sum && sum->op == Op::kSum ? sum->operands + 1 : nullptr;
   tail.relu = relu;
   tail.quantize = quantize ? quantize->operands : nullptr;
+  if (sizeof(Real) == 4 && first == end && !epilogue.accumulator.data &&
+      stream(epilogue.result, epilogue.result_type, sums, tail))
+    return;
 
   Patch<Real> patch;
   for (Index n = 0; n < sums.columns; n += kPatchColumns) {

@@ -112,10 +112,18 @@ XDNN_INLINE Halves to_f16(Floats v) {
 #endif
 }
 
-XDNN_INLINE Halves to_bf16(Floats v) {
+// The high half of each word is the value in bf16.
+XDNN_INLINE Words round_to_bf16(Floats v) {
   const Words bits = Words(v);
-  const Words rounded = v != v ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1);
-  return narrow<std::uint16_t>(Ints(rounded >> 16));
+  return v != v ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1);
+}
+
+XDNN_INLINE Halves to_bf16(Floats v) { return narrow<std::uint16_t>(Ints(round_to_bf16(v) >> 16)); }
+
+template <int... Lane>
+XDNN_INLINE auto high_halves(Words a, Words b, std::integer_sequence<int, Lane...>) {
+  using Shorts = Vector<std::uint16_t>;
+  return __builtin_shufflevector(Shorts(a), Shorts(b), (2 * Lane + 1)...);
 }
 
 // Half to even.
@@ -201,6 +209,18 @@ XDNN_INLINE void store_as(Byte* to, Vector<Real> v, Index count) {
     // Adding 1.5 * 2^23 leaves the rounded integer in the low bits.
     const Floats shift = splat(0x1.8p23f);
     store_first(to, narrow<T>(Ints(v + shift) - Ints(shift)), count);
+  }
+}
+
+// Two vectors narrow to bf16 in the instructions of one.
+template <DType Type>
+XDNN_INLINE void store_pair(Byte* to, Floats a, Floats b) {
+  if constexpr (Type == DType::kBF16) {
+    store(to, high_halves(round_to_bf16(a), round_to_bf16(b),
+                          std::make_integer_sequence<int, 2 * kWordLanes>{}));
+  } else {
+    store_as<float, Type>(to, a, kWordLanes);
+    store_as<float, Type>(to + kWordLanes * size_of(Type), b, kWordLanes);
   }
 }
 
