@@ -95,3 +95,14 @@ def test_quantized_inner_product(backend, layout):
     if layout == "channels_last":
         w = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), w)
     backend.check(functools.partial(xdnn.inner_product, layout=layout), (x, w), expected, dtype=F32)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16, F16], ids=str)
+@pytest.mark.parametrize("shape", [(1,), (5, 3), (3, 700, 19), (37, 1030)], ids=str)
+def test_a_product_with_one_number(isa, shape, dtype):
+    def function(x, factor, row):
+        return jax.nn.relu(jax.lax.dot_general(x, factor, (((), ()), ((), ()))) - row)
+
+    x, factor, row = args = randoms(shape, (), shape[-1:], dtype=dtype)
+    expected = np.maximum(oracle.real(x) * oracle.real(factor) - oracle.real(row), 0)
+    isa.check(xdnn.accelerate(function), args, expected, dtype=dtype)

@@ -54,6 +54,16 @@ class Graph:
         """One entry for each use; None stands for the graph's caller."""
         return self._users[var]
 
+    def computing(self, outputs: Sequence[Atom]) -> Graph:
+        """The graph of these outputs, with the very equations that they and any effects need."""
+        needed = set(variables(outputs))
+        live = []
+        for eqn in reversed(self.eqns):
+            if eqn.effects or not needed.isdisjoint(eqn.outvars):
+                live.append(eqn)
+                needed.update(variables(eqn.invars))
+        return Graph(self.inputs, self.constants, live[::-1], outputs)
+
     def scalar(self, atom: Atom) -> float | None:
         """The value of every element, if that is one known real number."""
         if isinstance(atom, Literal):
@@ -114,13 +124,7 @@ class Builder:
 
     def finish(self, outputs: Sequence[Atom] | None = None) -> Graph:
         outputs = _renamed(self._replaced, self._source.outputs if outputs is None else outputs)
-        needed = set(variables(outputs))
-        live = []
-        for eqn in reversed(self._eqns):
-            if eqn.effects or not needed.isdisjoint(eqn.outvars):
-                live.append(eqn)
-                needed.update(variables(eqn.invars))
-        return Graph(self._source.inputs, self._constants, live[::-1], outputs)
+        return Graph(self._source.inputs, self._constants, self._eqns, []).computing(outputs)
 
 
 def aval(atom: Atom) -> Any:

@@ -18,7 +18,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from jax_xpu_dnn import compat, primitives
 from jax_xpu_dnn.problem import Call, Convolution, Matmul, Pass
-from jax_xpu_dnn.transform import activations, axes
+from jax_xpu_dnn.transform import activations, axes, normalization
 from jax_xpu_dnn.transform.contractions import call_of
 from jax_xpu_dnn.transform.graph import Atom, Graph, aval
 
@@ -174,12 +174,14 @@ def _apply(eqn: JaxprEqn, views: Sequence[_View], bind: Bind) -> list[_View]:
         return [views[0].moved(move)]
     call = call_of(eqn)
     problem = call and call.problem
-    if call and isinstance(problem, Matmul) and not (call.zero_points or call.keep_accumulator):
+    normalizes = call is not None and normalization.made(eqn)
+    is_plain = call and not (call.zero_points or call.keep_accumulator or normalizes)
+    if call and isinstance(problem, Matmul) and is_plain:
         return [_matmul(call, problem, views)]
     if (carried := _carried(eqn, views, bind)) is not None:
         return carried
     # A weight gradient does not lead: an optimizer's state would be transposed there and back.
-    leads = isinstance(problem, Convolution) and problem.kind is not Pass.WEIGHTS
+    leads = normalizes or (isinstance(problem, Convolution) and problem.kind is not Pass.WEIGHTS)
     return [_View(result, leads=leads) for result in bind(eqn, [view.value for view in views])]
 
 

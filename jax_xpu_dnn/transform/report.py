@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn
 
 from jax_xpu_dnn.backends import selection
 from jax_xpu_dnn.problem import Matmul, Shape
-from jax_xpu_dnn.transform import contractions, rewrite
+from jax_xpu_dnn.transform import contractions, normalization, rewrite
 from jax_xpu_dnn.transform.graph import aval, nested
 from jax_xpu_dnn.transform.wrapper import Program
 
@@ -75,7 +75,7 @@ def _target(arrays: Sequence[Any]) -> selection.Target:
 def _record(path: Sequence[JaxprEqn], target: selection.Target) -> Record | None:
     *callers, eqn = path
     name, call = eqn.primitive.name, contractions.call_of(eqn)
-    if call is None and name not in contractions.DROP_INS:
+    if (call is None and name not in contractions.DROP_INS) or normalization.made(eqn):
         return None
     operands = list(map(aval, eqn.invars))
     shapes = (operands[0].shape, operands[1].shape, aval(eqn.outvars[0]).shape)

@@ -17,6 +17,7 @@ from jax_xpu_dnn.transform import (
     contractions,
     fusion,
     layout,
+    normalization,
     pooling,
     remat,
     static,
@@ -68,6 +69,8 @@ class Rewriter:
     def _run(self, jaxpr: Any, *arguments: Any) -> tuple[Any, ...]:
         graph = contractions.replace(sums.simplify(Graph.of(jaxpr)))
         graph = fusion.fuse(graph, with_steps=self.fuses)
+        if self.fuses:
+            graph = normalization.take_over(graph)
         return tuple(layout.evaluate(graph, arguments, self._bind))
 
     def _parameter(self, value: Any) -> Any:
