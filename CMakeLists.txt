@@ -21,6 +21,7 @@ function(ask_python variable code)
 endfunction()
 ask_python(nanobind_ROOT "import nanobind; print(nanobind.cmake_dir())")
 ask_python(JAXLIB_DIR "import jaxlib; print(jaxlib.__path__[0])")
+ask_python(JAXLIB_VERSION "import jaxlib.version; print(jaxlib.version.__version__)")
 find_package(nanobind CONFIG REQUIRED)
 
 set(WARNINGS -Wall -Wextra $<$<BOOL:${JAX_XPU_DNN_DEVELOP}>:-Werror>)
@@ -31,12 +32,22 @@ target_include_directories(ffi PUBLIC csrc)
 target_include_directories(ffi SYSTEM PUBLIC "${JAXLIB_DIR}/include")
 target_compile_options(ffi PRIVATE ${WARNINGS})
 
+# A module exports its entry point alone, so that none of its code, nanobind's or CUDA's included,
+# can be taken for another library's copy.
+function(add_extension name)
+  nanobind_add_module(${name} STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${ARGN})
+  target_compile_options(${name} PRIVATE ${WARNINGS})
+  target_compile_definitions(${name} PRIVATE XDNN_JAXLIB_VERSION="${JAXLIB_VERSION}")
+  target_link_libraries(${name} PRIVATE ffi)
+  file(CONFIGURE OUTPUT ${name}.map CONTENT "{ global: PyInit_${name}; local: *; };")
+  target_link_options(${name} PRIVATE LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/${name}.map)
+endfunction()
+
 add_subdirectory(csrc/cpu)
-nanobind_add_module(_cpu STABLE_ABI NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
+add_extension(_cpu NOSTRIP
   csrc/ffi/cpu_handlers.cc
   csrc/ffi/cpu_module.cc)
-target_compile_options(_cpu PRIVATE ${WARNINGS})
-target_link_libraries(_cpu PRIVATE cpu_backend ffi)
+target_link_libraries(_cpu PRIVATE cpu_backend)
 install(TARGETS _cpu LIBRARY DESTINATION jax_xpu_dnn)
 
 if(JAX_XPU_DNN_SYCL)

@@ -7,6 +7,7 @@ submodule is private.
 import importlib as _importlib
 import types as _types
 
+from jax_xpu_dnn import compat as _compat  # noqa: F401 (First, since it refuses an old JAX.)
 from jax_xpu_dnn.backends.selection import use_backend
 from jax_xpu_dnn.ops.convolution import (
     convolution,

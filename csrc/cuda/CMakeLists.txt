@@ -37,9 +37,6 @@ target_compile_options(cuda_backend PRIVATE --expt-relaxed-constexpr -Xfatbin=-c
   -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers,-Wno-unknown-pragmas
   $<$<BOOL:${JAX_XPU_DNN_DEVELOP}>:-Werror=all-warnings>)
 
-nanobind_add_module(_cuda STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ../ffi/cuda_module.cc)
-target_compile_options(_cuda PRIVATE ${WARNINGS})
-target_link_libraries(_cuda PRIVATE cuda_backend ffi)
-# Keeps the static runtime's symbols apart from those of JAX's own.
-target_link_options(_cuda PRIVATE LINKER:--exclude-libs,ALL)
+add_extension(_cuda ../ffi/cuda_module.cc)
+target_link_libraries(_cuda PRIVATE cuda_backend)
 install(TARGETS _cuda LIBRARY DESTINATION jax_xpu_dnn COMPONENT cuda)

@@ -41,7 +41,7 @@ nb::list microkernels() {
 }  // namespace xdnn
 
 NB_MODULE(_cpu, module) {
-  module.def("registrations", [] { return xdnn::capsules(xdnn::cpu_handlers()); });
+  xdnn::define_handlers(module, [] { return xdnn::capsules(xdnn::cpu_handlers()); });
   module.def("supported_isas", xdnn::supported_isas);
   module.def("current_isa", [] { return xdnn::cpu::current_isa().name; });
   module.def("use_isa", xdnn::cpu::use_isa);

@@ -105,7 +105,7 @@ nb::dict registrations() {
 }  // namespace xdnn
 
 NB_MODULE(_cuda, module) {
-  module.def("registrations", xdnn::registrations);
+  xdnn::define_handlers(module, xdnn::registrations);
   module.def("device_error", xdnn::cuda::device_error);
   module.def("convolution_workspace", xdnn::convolution_workspace);
   module.def("matmul_workspace", xdnn::matmul_workspace);

@@ -56,6 +56,13 @@ void define_kernel_names(nb::module_& module, Name name) {
              });
 }
 
+// Defines `registrations`, which gives the handlers, and `jaxlib_version`: whose headers they have.
+template <class Registrations>
+void define_handlers(nb::module_& module, Registrations registrations) {
+  module.def("registrations", registrations);
+  module.attr("jaxlib_version") = XDNN_JAXLIB_VERSION;
+}
+
 inline nb::dict capsules(const Handlers& handlers) {
   nb::dict named;
   for (const auto& [name, handler] : handlers)

@@ -8,7 +8,7 @@ NB_MODULE(_sycl, module) {
     return
         [=](const xpu::Problem& problem) { return sycl_library().kernel_name(backend, problem); };
   };
-  module.def("registrations", [] {
+  define_handlers(module, [] {
     nb::dict platforms;
     for (const auto& [name, handlers] : sycl_handlers())
       platforms[name.c_str()] = capsules(handlers);

@@ -63,11 +63,9 @@ add_custom_command(
 add_custom_target(sycl_library ALL DEPENDS ${LIBRARY})
 install(PROGRAMS "${CMAKE_CURRENT_BINARY_DIR}/${LIBRARY}" DESTINATION jax_xpu_dnn COMPONENT sycl)
 
-nanobind_add_module(_sycl STABLE_ABI NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
-  ../ffi/sycl_handlers.cc
-  ../ffi/sycl_module.cc)
-target_compile_options(_sycl PRIVATE ${WARNINGS} ${STAND_INS})
-target_link_libraries(_sycl PRIVATE ffi ${CMAKE_DL_LIBS})
+add_extension(_sycl NOSTRIP ../ffi/sycl_handlers.cc ../ffi/sycl_module.cc)
+target_compile_options(_sycl PRIVATE ${STAND_INS})
+target_link_libraries(_sycl PRIVATE ${CMAKE_DL_LIBS})
 set_target_properties(_sycl PROPERTIES INSTALL_RPATH $ORIGIN)
 add_dependencies(_sycl sycl_library)
 install(TARGETS _sycl LIBRARY DESTINATION jax_xpu_dnn COMPONENT sycl)

@@ -1,13 +1,10 @@
-"""The compiled CPU extension: loading it, and registering its handlers with XLA."""
+"""The compiled CPU extension: loading it, and choosing its instruction set."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any
-
-import jax
 
 from jax_xpu_dnn import arguments
 from jax_xpu_dnn.backends import ffi, loading
@@ -17,16 +14,12 @@ ISAS = ("portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16", "amx")
 
 _MAX_ISA = os.environ.get("JAX_XPU_DNN_MAX_ISA") or ISAS[-1]
 
-
-def _set_up(module: ModuleType) -> None:
-    for name, handler in module.registrations().items():
-        jax.ffi.register_ffi_target(name, handler, platform="cpu")
-    if _MAX_ISA.lower() in ISAS:
-        allowed = ISAS[: ISAS.index(_MAX_ISA.lower()) + 1]
-        module.use_isa([isa for isa in module.supported_isas() if isa in allowed][-1])
-
-
-extension = loading.Extension("CPU", "`pip install .` builds it", _set_up)
+extension = loading.Extension(
+    "CPU", "`pip install .` builds it", lambda module: {"cpu": module.registrations()}
+)
+if not extension.error and _MAX_ISA.lower() in ISAS:
+    _allowed = ISAS[: ISAS.index(_MAX_ISA.lower()) + 1]
+    extension().use_isa([isa for isa in extension().supported_isas() if isa in _allowed][-1])
 
 
 def load_error() -> str | None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any
 
 import jax
@@ -20,16 +19,10 @@ from jax_xpu_dnn.problem import BYTE_TYPES, Call, Matmul, Pass
 _NARROW_SIDE = 8
 _NARROW_SIDES = (16, 32)
 
-
-def _register(module: ModuleType) -> None:
-    for name, handler in module.registrations().items():
-        jax.ffi.register_ffi_target(name, handler, platform="CUDA")
-
-
 extension = loading.Extension(
     "CUDA",
     "with nvcc on the PATH, `pip install . -Ccmake.define.JAX_XPU_DNN_CUDA=ON` builds it",
-    _register,
+    lambda module: {"CUDA": module.registrations()},
 )
 
 

@@ -7,28 +7,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any
-
-import jax
 
 from jax_xpu_dnn.backends import ffi, loading
 from jax_xpu_dnn.problem import Call
 
 BACKENDS = ("sycl", "onednn")
 
-
-def _register(module: ModuleType) -> None:
-    for platform, handlers in module.registrations().items():
-        for name, handler in handlers.items():
-            jax.ffi.register_ffi_target(name, handler, platform=platform)
-
-
 extension = loading.Extension(
     "SYCL",
     "with Intel's compiler on the PATH, "
     '`pip install ".[sycl]" -Ccmake.define.JAX_XPU_DNN_SYCL=ON` builds it',
-    _register,
+    lambda module: module.registrations(),
 )
 
 
