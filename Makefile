@@ -1,5 +1,5 @@
 # Every target sets up what it needs in .venv, or in .venv-sycl or .venv-cuda for those.
-# ARGS goes to pytest or to the benchmark, and BACKEND to the benchmark.
+# ARGS goes to pytest, the fuzzer or the benchmark, and BACKEND to the benchmark.
 PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build/dev
@@ -10,6 +10,10 @@ DPCPP ?= $(SYCL_VENV)/dpcpp
 CUDA_VENV ?= .venv-cuda
 CUDA_BUILD ?= build/cuda
 INTEL_GPU ?= level_zero:gpu
+# The interpreters for the wheels. Those that are not set come from conda-forge.
+PYTHON_311 ?= build/python3.11/bin/python
+PYTHON_312 ?= build/python3.12/bin/python
+PYTHON_NEWEST ?= build/python3.14/bin/python
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
@@ -18,6 +22,8 @@ XDIST = -n auto --maxprocesses 8 --dist worksteal
 .PHONY: build demo test lint format notebooks test-install bench bench-models clean
 .PHONY: build-sycl test-sycl test-install-sycl test-intel-gpu check-intel-gpus
 .PHONY: build-cuda test-cuda sanitize-cuda bench-cuda
+.PHONY: dist test-wheels test-newest-jax test-docs fuzz
+.PHONY: check release-check set-up-build set-up-sycl-build set-up-checks
 
 # The extension lands beside the Python sources, so the checkout imports as it is.
 build: $(BUILD)/build.ninja
@@ -29,6 +35,10 @@ demo: build $(VENV)/examples.group
 
 test: build $(VENV)/test.group
 	python -m pytest $(XDIST) $(ARGS)
+
+fuzz: build $(VENV)/test.group
+	python -m tests.fuzz --backends native --cases 100000 $(ARGS)
+	python -m tests.fuzz --backends xla,auto --cases 2000 $(ARGS)
 
 lint: $(VENV)/lint.group $(VENV)/test.group
 	ruff check .
@@ -45,7 +55,30 @@ notebooks: build $(VENV)/notebooks.group
 	python -m notebooks.run
 
 test-install: $(VENV)/build.group
-	bash tests/install.sh
+	bash tests/release/install.sh
+
+test-docs: build $(VENV)/bench.group
+	python -m tests.release.doc_examples
+
+# The wheels are built from the sdist, and tagged for the oldest C library that they run with.
+dist: $(VENV)/release.group $(PYTHON_311) $(PYTHON_312)
+	rm -rf dist build/wheels
+	python -m build --quiet --sdist
+	for interpreter in $(PYTHON_311) $(PYTHON_312); do \
+		python -m pip --python $$interpreter wheel --quiet --no-deps --wheel-dir build/wheels \
+			-Cbuild-dir=build/wheel dist/*.tar.gz || exit; \
+	done
+	auditwheel repair --wheel-dir dist build/wheels/*.whl
+
+test-wheels: dist $(PYTHON_NEWEST)
+	python -m pytest --quiet --noconftest tests/release/distributions.py
+	abi3audit --strict --summary dist/*-abi3-*.whl
+	twine check --strict dist/*
+	cibuildwheel --platform linux --print-build-identifiers
+	bash tests/release/wheels.sh $(abspath $(PYTHON_311) $(PYTHON_312) $(PYTHON_NEWEST))
+
+test-newest-jax: dist $(PYTHON_NEWEST)
+	bash tests/release/newest_jax.sh $(abspath $(PYTHON_NEWEST)) $(XDIST) $(ARGS)
 
 ifeq ($(filter sycl onednn,$(BACKEND)),)
 bench: build $(VENV)/bench.group
@@ -64,13 +97,15 @@ build-sycl: $(SYCL_BUILD)/build.ninja
 
 # The processes share their compiled kernels. On a processor, oneDNN's instruction set is forced, so
 # that every machine tests the same kernels.
+test-sycl: export SYCL_CACHE_PERSISTENT = 1
+test-sycl: export SYCL_CACHE_DIR = $(abspath $(SYCL_BUILD))/kernels
 test-sycl: export ONEDNN_MAX_CPU_ISA ?= AVX2
 test-sycl: build build-sycl $(SYCL_VENV)/test.group
-	SYCL_CACHE_PERSISTENT=1 SYCL_CACHE_DIR=$(abspath $(SYCL_BUILD))/kernels \
-		$(SYCL_VENV)/bin/python -m pytest --backends sycl,onednn $(XDIST) $(ARGS)
+	$(SYCL_VENV)/bin/python -m pytest --backends sycl,onednn $(XDIST) $(ARGS)
+	$(SYCL_VENV)/bin/python -m tests.release.doc_examples --sycl
 
 test-install-sycl: $(DPCPP)/bin/icpx
-	PATH="$$PATH:$(abspath $(DPCPP))/bin" bash tests/sycl/install.sh
+	PATH="$$PATH:$(abspath $(DPCPP))/bin" bash tests/release/install_sycl.sh
 
 # Stops at once if there is no such device.
 test-intel-gpu: export ONEAPI_DEVICE_SELECTOR = $(INTEL_GPU)
@@ -101,6 +136,19 @@ sanitize-cuda:
 bench-cuda: $(CUDA_VENV)/bench.group
 	$(CUDA_VENV)/bin/python -m benchmarks.gpu $(ARGS)
 
+check:
+	+bash tools/check.sh
+
+# The steps of `check` that install.
+set-up-build: $(VENV)/build.group
+set-up-sycl-build: $(SYCL_VENV)/build.group
+set-up-checks: $(addprefix $(VENV)/,$(addsuffix .group,bench notebooks test examples lint release))
+set-up-checks: $(SYCL_VENV)/test.group $(PYTHON_311) $(PYTHON_312) $(PYTHON_NEWEST)
+
+release-check:
+	$(MAKE) check
+	$(MAKE) fuzz test-newest-jax check-intel-gpus
+
 clean:
 	rm -rf build dist jax_xpu_dnn/*.so
 
@@ -118,11 +166,17 @@ $(SYCL_BUILD)/build.ninja: | $(SYCL_VENV)/sycl.group $(DPCPP)/bin/icpx
 $(CUDA_BUILD)/build.ninja: | $(VENV)/build.group
 	$(call configure,$(VENV),$(CUDA_BUILD)) -DJAX_XPU_DNN_CUDA=ON
 
+# Arguments: a package, and the variable that names another copy of it.
+define from_conda_forge
+$(if $(shell command -v micromamba),,$(error $1 comes from conda-forge: install micromamba, or set $2))
+micromamba create --yes --quiet --prefix $(abspath $(@D)/..) --override-channels --channel conda-forge $1
+endef
+
 $(DPCPP)/bin/icpx:
-	$(if $(shell command -v micromamba),,$(error Intel's compiler comes from conda-forge: install \
-		micromamba, or set DPCPP to a folder that has release 2025.1 as bin/icpx))
-	micromamba create --yes --quiet --prefix $(abspath $(DPCPP)) --override-channels \
-		--channel conda-forge dpcpp_linux-64=2025.1
+	$(call from_conda_forge,dpcpp_linux-64=2025.1,DPCPP to a folder that has that release as bin/icpx)
+
+build/python%/bin/python:
+	$(call from_conda_forge,python=$*,the PYTHON_ variables of the Makefile)
 
 # One stamp for each dependency group of pyproject.toml. The build group goes first: it pins jaxlib.
 $(VENV)/build.group $(SYCL_VENV)/build.group $(CUDA_VENV)/build.group: pyproject.toml
