@@ -86,7 +86,8 @@ class Link:
 
         # A kink within a step of the value must show in the radius.
         slope = through(quotient, v.widened(2 * _STEP * np.maximum(abs(v.value), 1)), *arguments)
-        noise = 1e-15 / _STEP * abs(self.formula(v.value, *(x.value for x in arguments)))
+        size = abs(v.value) + abs(self.formula(v.value, *(x.value for x in arguments)))
+        noise = 1e-15 / _STEP * size
         # JAX's derivatives subtract from 1, and those that cancel multiply that by the argument.
         error = abs(slope.value) + (self.name not in _SELECTIONS + _ONE_ROUNDING)
         error = error + np.minimum(v.value**2, 100) * (self.name in _CANCELLING + _GATED)

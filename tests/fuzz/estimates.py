@@ -39,14 +39,16 @@ class Estimate:
     def rounded(self, dtype):
         """After one rounding, which leaves a known value alone if the type holds it."""
         limits, size = jnp.finfo(dtype), finite(np.abs(self.value))
-        exact = (self.radius == 0) & (oracle.real(self.value.astype(dtype)) == self.value)
+        # A value that needs all of float64 has been rounded here already.
+        held = self.value.astype(np.float32 if dtype == np.float64 else dtype)
+        exact = (self.radius == 0) & (oracle.real(held) == self.value)
         error = np.where(exact, 0, unit(dtype) * (size + self.radius) + _underflow(dtype))
         return Estimate(self.value, np.where(size > limits.max / 2, np.inf, self.radius + error))
 
 
 def unit(dtype):
-    """The largest relative error of one rounding."""
-    return float(jnp.finfo(dtype).eps) / 2
+    """The largest relative error of one rounding, which in float64 the oracle makes too."""
+    return float(jnp.finfo(dtype).eps) / (1 if dtype == np.float64 else 2)
 
 
 def _underflow(dtype):
