@@ -300,6 +300,21 @@ def test_a_wider_result_leaves_each_gradient_in_its_operands_type(backend, dtype
     )
 
 
+@pytest.mark.parametrize(("x_type", "w_type"), [(I8, F32), (U8, BF16)], ids=str)
+def test_float_weights_have_a_gradient_beside_plain_bytes(backend, x_type, w_type):
+    case = Case((2, 6, 5), 7, stride=2)
+    x, w, y = random(case.x, x_type), random(case.w, w_type), random(case.y, x_type)
+
+    def gradients(w):
+        return [with_gradients(lambda w, i=i: both_ways(case, x, w, y)[i])(w)[1] for i in range(2)]
+
+    dy, dx = (random(shape, w_type, seed=99) for shape in (case.y, case.x))
+    expected = [
+        oracle.backward_weights(*pair, case.w, **case.geometry) for pair in ((dy, x), (y, dx))
+    ]
+    backend.check(gradients, [w], expected, dtype=w_type)
+
+
 def test_an_f64_operand_beside_a_narrower_result_gets_an_f64_gradient(backend, x64):
     if backend.has_gpu_kernels:
         pytest.skip("the GPU kernels have no float64")

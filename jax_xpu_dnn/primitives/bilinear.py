@@ -17,7 +17,7 @@ from jax.interpreters import ad
 from jax_xpu_dnn.backends.ffi import CONTRACTIONS
 from jax_xpu_dnn.primitives import explicit_sharding
 from jax_xpu_dnn.primitives.definition import define
-from jax_xpu_dnn.problem import Call, Convolution, Matmul, Pass, Shape, accumulator_type
+from jax_xpu_dnn.problem import BYTE_TYPES, Call, Convolution, Matmul, Pass, Shape, accumulator_type
 
 
 def _bind_local(call: Call, lhs: jax.Array, rhs: jax.Array) -> list[jax.Array]:
@@ -51,6 +51,8 @@ def _convolution_cotangent(
 ) -> jax.Array:
     problem = call.problem
     assert isinstance(problem, Convolution)
+    if side == 1 and other.dtype in BYTE_TYPES:
+        other = other.astype(ct.dtype)  # Exactly. The weight gradient's kernels take only floats.
     kind, lhs, rhs = {
         (Pass.FORWARD, 0): (Pass.DATA, ct, other),
         (Pass.FORWARD, 1): (Pass.WEIGHTS, other, ct),
