@@ -1,5 +1,6 @@
 // Matrix products. A task packs a block of B into the second-level cache and passes rows of A by
 // it; a product with very few rows reads B in place.
+#include <algorithm>
 #include <cstring>
 
 #include "cpu/isa.h"
@@ -19,9 +20,10 @@ struct Plan {
         blocking(Blocking::of(kernel, m.depth, m.columns)),
         chunks(larger(ceil_div(m.depth, blocking.depth), 1)) {
     const Matrix b = m.b(0, 0);
-    // Packing B costs about as much as a dozen rows, unless that opens the way to AMX or VNNI.
+    // Packing B costs about as much as a dozen rows, or half that if it opens the way to AMX or
+    // VNNI.
     const bool packing_pays = kernel.row_run > 1 || kernel.a_type == DType::kU8;
-    const Index passes = packing_pays || smaller(m.depth, m.columns) < 64 ? 1 : 4;
+    const Index passes = smaller(m.depth, m.columns) < 64 ? 1 : packing_pays ? 2 : 4;
     in_place = m.rows <= passes * kMatvecRows && m.depth > 0 && kernel.sum_type != DType::kF64 &&
                (b.row_stride == 1 || b.column_stride == 1);
   }
@@ -149,7 +151,7 @@ void add_products(const Routines& routines, const Matvec& all) {
   for (Index k = 0; k < all.depth; k += depth) {
     for (Index n = 0; n < all.columns; n += width) {
       for (Index m = 0; m < all.rows; m += kMatvecRows) {
-        routines.matvec({{all.x[m] + 4 * k, all.x.stride},
+        routines.matvec({{all.x[m] + (all.integers ? 2 : 4) * k, all.x.stride},
                          {all.sums[m] + 4 * n, all.sums.stride},
                          all.w.at(k, n),
                          smaller(all.rows - m, kMatvecRows),
@@ -165,15 +167,22 @@ void multiply_in_place(const Plan& plan, const Output& output, const Threads& th
   constexpr Index kChunk = 4096;
   const Matrices& m = plan.m;
   const Routines& routines = *plan.isa.routines;
-  const DType type = plan.kernel.sum_type;
-  // Long pieces of B's rows matter more than an even load.
+  const DType type = plan.kernel.sum_type, x_type = type == DType::kI32 ? DType::kI16 : type;
+  const bool by_rows = m.b(0, 0).column_stride == 1;
+  const Index widest = 4096 / smaller(m.rows, kMatvecRows);
+  // Long pieces of B's rows matter more than an even load, so a large B is split along its depth,
+  // as long as the parts' sums stay small beside it.
+  const Index column_bytes = m.depth * size_of(m.problem.rhs.type);
+  const Index parts =
+      std::max<Index>(1, std::min({by_rows ? 16 / (m.batches * ceil_div(m.columns, widest)) : 1,
+                                   column_bytes / (128 * m.rows), column_bytes * m.columns >> 18}));
   const Index shares =
-      ceil_div(m.b(0, 0).column_stride == 1 ? threads.count : threads.wanted_tasks(), m.batches);
-  const Index width = even_piece(
-      m.columns,
-      smaller(round_up(ceil_div(m.columns, shares), 64), 4096 / smaller(m.rows, kMatvecRows)), 64);
-  const Index blocks = ceil_div(m.columns, width);
-  run_tasks(threads, m.batches * blocks, [&](TaskQueue& queue) {
+      ceil_div(by_rows ? threads.count : threads.wanted_tasks(), parts * m.batches);
+  const Index width =
+      even_piece(m.columns, smaller(round_up(ceil_div(m.columns, shares), 64), widest), 64);
+  const Index result_rows = m.problem.result.elements() / m.columns;
+  const SplitOutput split(routines, output, parts, result_rows, m.columns, type);
+  run_tasks(threads, parts * m.batches * ceil_div(m.columns, width), [&](TaskQueue& queue) {
     Packer packer(routines);
     Scratch x_memory, sum_memory;
     const Index x_stride = spread_stride(4 * smaller(m.depth, kChunk)),
@@ -181,23 +190,28 @@ void multiply_in_place(const Plan& plan, const Output& output, const Threads& th
     const Rows x = {x_memory.reserve(m.rows * x_stride), x_stride};
     const Rows sums = {sum_memory.reserve(m.rows * sum_stride), sum_stride};
     while (const auto task = queue.next()) {
-      const Index batch = *task / blocks, column = *task % blocks * width;
-      const Index columns = smaller(m.columns - column, width);
+      Digits digits(*task);
+      const Interval n = take_block(digits, m.columns, width);
+      const Index batch = digits.take(m.batches), part = digits.rest();
+      const Index end = m.depth * (part + 1) / parts;
       std::memset(sums.data, 0, m.rows * sum_stride);
       for (Index term = 0; term < m.terms; ++term) {
-        for (Index k = 0; k < m.depth; k += kChunk) {
-          const Index depth = smaller(m.depth - k, kChunk);
+        for (Index k = m.depth * part / parts; k < end; k += kChunk) {
+          const Index depth = smaller(end - k, kChunk);
+          const Index bytes = depth * size_of(x_type);
           for (Index i = 0; i < m.rows; ++i)
-            std::memset(x[i] + 4 * depth, 0, round_up(4 * depth, kMaxVectorBytes) - 4 * depth);
-          packer.gather(x, type, m.a(batch, term).at(0, k), m.rows, depth);
-          add_products(routines, {x, sums, m.b(batch, term).at(k, column), m.rows, depth, columns,
+            std::memset(x[i] + bytes, 0, round_up(bytes, kMaxVectorBytes) - bytes);
+          packer.gather(x, x_type, m.a(batch, term).at(0, k), m.rows, depth);
+          add_products(routines, {x, sums, m.b(batch, term).at(k, n.first), m.rows, depth, n.size(),
                                   type == DType::kI32});
         }
       }
       const Index first = m.result_row(batch, 0);
-      output.finish(sums, type, m.rows, columns, first, m.result_row(batch, 1) - first, column);
+      split.target().finish(sums, type, m.rows, n.size(), split.first_row(part) + first,
+                            m.result_row(batch, 1) - first, n.first);
     }
   });
+  split.combine(threads);
 }
 
 void multiply_packed(const Plan& plan, const Output& output, const Threads& threads) {

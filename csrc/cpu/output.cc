@@ -112,7 +112,9 @@ void SplitOutput::combine(const Threads& threads) const {
   if (parts_ == 1) return;
   const Rows parts = partial_.rows();
   const Index height = ceil_div(4096, columns_), stride = round_up(parts.stride, kMaxVectorBytes);
-  const auto add = type_ == DType::kF64 ? add_parts<double> : add_parts<float>;
+  const auto add = type_ == DType::kF64   ? add_parts<double>
+                   : type_ == DType::kF32 ? add_parts<float>
+                                          : add_parts<std::uint32_t>;
   const double work = 16.0 * double(parts_ * rows_ * columns_);
   run_tasks(threads.for_work(work), ceil_div(rows_, height), [&](TaskQueue& queue) {
     Scratch memory;

@@ -48,7 +48,7 @@ class Output {
   Epilogue epilogue_;
 };
 
-// Float sums that are split along their depth, so that a small result keeps many threads busy. The
+// Sums that are split along their depth, so that a small result keeps many threads busy. The
 // parts are added in a fixed order. With one part, this is the output itself.
 class SplitOutput {
  public:

@@ -149,8 +149,8 @@ struct Sums {
 inline constexpr Index kMatvecRows = 4;
 
 // sums[m, n] += x[m, k] * w[k, n], with w converted as it is read in place. One of w's strides is
-// 1. x and sums are f32, or int32 if `integers`; their rows are padded to kMaxVectorBytes, x's with
-// zeros.
+// 1. x and sums are f32, or int16 and int32 if `integers`; their rows are padded to
+// kMaxVectorBytes, x's with zeros.
 struct Matvec {
   Rows x, sums;
   Matrix w;

@@ -49,11 +49,8 @@ void convert(Rows to, DType type, const Matrix& from, Index rows, Index columns)
     with_type(from.type, [&](auto tag) {
       if (type == DType::kF32) return convert_rows<float, float, tag()>(to, from, rows, columns);
       if (type == DType::kF64) return convert_rows<double, double, tag()>(to, from, rows, columns);
-      if constexpr (is_byte(tag())) {
-        using Int = std::int32_t;
-        if (type == DType::kI32) return convert_rows<Int, Int, tag()>(to, from, rows, columns);
-        convert_rows<Int, std::int16_t, tag()>(to, from, rows, columns);
-      }
+      if constexpr (is_byte(tag()))
+        convert_rows<std::int32_t, std::int16_t, tag()>(to, from, rows, columns);
     });
   }
 }

@@ -63,6 +63,11 @@ XDNN_INLINE void store(void* to, V value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+// Requests the line `distance` bytes further on, which need not exist.
+XDNN_INLINE void read_ahead(const Byte* from, Index distance) {
+  __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(from) + distance), 0, 2);
+}
+
 template <class To, class From>
 XDNN_INLINE To bits_as(From value) {
   return __builtin_bit_cast(To, value);
