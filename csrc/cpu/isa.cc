@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <string>
 
-#ifdef __x86_64__
+#ifdef XDNN_AVX512
 #include <cpuid.h>
 #include <sys/syscall.h>
 #endif
@@ -29,7 +29,9 @@ Isa vector_isa(std::string_view name, const KernelSet& set, const KernelSet& gro
   return extend(extend({name, set.routines, transforms, {}}, name, grouped), name, set);
 }
 
-#ifdef __x86_64__
+#define XDNN_HAS __builtin_cpu_supports
+
+#ifdef XDNN_AVX512
 bool may_use_amx() {
   constexpr unsigned kBf16TileInt8 = 1u << 22 | 1u << 24 | 1u << 25;
   unsigned eax, ebx, ecx, edx;
@@ -40,13 +42,10 @@ bool may_use_amx() {
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 
-void add_x86(std::vector<Isa>& isas) {
+void add_avx512(std::vector<Isa>& isas) {
   const auto add = [&](std::string_view name, const KernelSet& set) {
     isas.push_back(extend(isas.back(), name, set));
   };
-#define XDNN_HAS __builtin_cpu_supports
-  if (!XDNN_HAS("avx2") || !XDNN_HAS("fma")) return;
-  isas.push_back(vector_isa("avx2", kAvx2Kernels, kAvx2GroupedKernels, avx2_transforms));
   if (!XDNN_HAS("avx512f") || !XDNN_HAS("avx512bw") || !XDNN_HAS("avx512dq") ||
       !XDNN_HAS("avx512vl"))
     return;
@@ -56,15 +55,18 @@ void add_x86(std::vector<Isa>& isas) {
   if (!XDNN_HAS("avx512bf16")) return;
   add("avx512_bf16", kBf16Kernels);
   if (may_use_amx()) add("amx", kAmxKernels);
-#undef XDNN_HAS
 }
 #endif
 
 std::vector<Isa> detect() {
   std::vector<Isa> isas = {
       vector_isa("portable", kPortableKernels, kPortableGroupedKernels, portable_transforms)};
-#ifdef __x86_64__
-  add_x86(isas);
+#ifdef XDNN_AVX2
+  if (XDNN_HAS("avx2") && XDNN_HAS("fma"))
+    isas.push_back(vector_isa("avx2", kAvx2Kernels, kAvx2GroupedKernels, avx2_transforms));
+#endif
+#ifdef XDNN_AVX512
+  if (isas.back().name == "avx2") add_avx512(isas);
 #endif
 #ifdef XDNN_STAND_INS
   isas.push_back(extend(isas.front(), "emulated_avx512_vnni", kEmulatedVnniKernels));

@@ -8,6 +8,14 @@
 
 #include "cpu/kernels/contract.h"
 
+// The header's macros do nothing unless AddressSanitizer is on.
+#if __has_include(<sanitizer/asan_interface.h>)
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(data, bytes) void(data), void(bytes)
+#define ASAN_UNPOISON_MEMORY_REGION ASAN_POISON_MEMORY_REGION
+#endif
+
 namespace xdnn::cpu {
 namespace {
 
@@ -20,11 +28,19 @@ void sort_pool() {
   std::sort(pool.begin(), pool.end(), [](auto& a, auto& b) { return a.bytes < b.bytes; });
 }
 
+// Tells AddressSanitizer that only the first `bytes` may be touched.
+Byte* expose(const Scratch::Allocation& allocation, Index bytes) {
+  Byte* data = allocation.data.get();
+  ASAN_UNPOISON_MEMORY_REGION(data, bytes);
+  ASAN_POISON_MEMORY_REGION(data + bytes, allocation.bytes - bytes);
+  return data;
+}
+
 }  // namespace
 
 Byte* Scratch::reserve(Index bytes) {
   bytes += kMaxVectorBytes;
-  if (bytes <= own_.bytes) return own_.data.get();
+  if (bytes <= own_.bytes) return expose(own_, bytes);
   release();
   const auto fit =
       std::find_if(pool.begin(), pool.end(), [&](auto& a) { return a.bytes >= bytes; });
@@ -32,17 +48,17 @@ Byte* Scratch::reserve(Index bytes) {
     std::swap(own_, *fit);
     std::rotate(pool.begin(), fit, fit + 1);
   } else {
-    bytes = round_up(bytes, kPage);
-    own_.data.reset(static_cast<Byte*>(std::aligned_alloc(kPage, bytes)));
+    own_.data.reset(static_cast<Byte*>(std::aligned_alloc(kPage, round_up(bytes, kPage))));
     if (!own_.data) throw std::bad_alloc();
-    own_.bytes = bytes;
-    prefer_huge_pages(own_.data.get(), bytes);
+    own_.bytes = round_up(bytes, kPage);
+    prefer_huge_pages(own_.data.get(), own_.bytes);
   }
-  return own_.data.get();
+  return expose(own_, bytes);
 }
 
 void Scratch::release() noexcept {
   if (own_.bytes > pool.front().bytes && own_.bytes <= kPoolBytes) {
+    expose(own_, 0);
     pool.front() = std::move(own_);
     sort_pool();
     Index kept = 0;

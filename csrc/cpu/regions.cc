@@ -49,7 +49,7 @@ void Regions::arrange(const Phase& phase, const Box& box, const Window& window, 
   }
 
   clear();
-  const auto& [depth, height, width] = phase.axes;
+  const PhaseAxis &depth = phase.axes[0], &height = phase.axes[1], &width = phase.axes[2];
   // Runs tell rows apart by their offsets, which a window without taps does not.
   const Index step = phase.taps() ? window.step(2) : 0;
   const auto add_region = [&](const Stretch& zs, const Stretch& ys, const Stretch& xs) {

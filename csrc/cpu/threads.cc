@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace xdnn::cpu {
@@ -57,7 +58,8 @@ class Job : public std::enable_shared_from_this<Job> {
   void close() {
     closed_ = true;
     while (helpers_ != 0) std::this_thread::yield();
-    if (error_) std::rethrow_exception(error_);
+    // Taken out, so that a late helper, which may free the job, does not free the exception.
+    if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
   }
 
  private:

@@ -123,7 +123,8 @@ void Window::copy_line(Byte* line, const Matrix& source, int padding) {
   const PhaseAxis& a = phase_.axes[2];
   const Index pitch = format_.pitch * size_of(format_.type), start = position(2, 0);
   const auto every = [&](Index first, Index step) {
-    Matrix pixels = source.at(first, 0);
+    // An empty run may start far out in the padding.
+    Matrix pixels = source.at(smaller(larger(first, 0), a.source_size), 0);
     pixels.row_stride *= step;
     return pixels;
   };

@@ -91,7 +91,7 @@ Matmul read_matmul(const Frame& frame) {
                        list(frame, "result_labels"));
 }
 
-ffi::Error current_error() {
+ffi::Error current_error() try {
   const auto error = [](ffi::ErrorCode code, const char* what) {
     return ffi::Error(code, std::string("jax_xpu_dnn: ") + what);
   };
@@ -106,6 +106,9 @@ ffi::Error current_error() {
   } catch (...) {
     return error(ffi::ErrorCode::kInternal, "unknown exception");
   }
+} catch (const std::bad_alloc&) {
+  // Short enough for a string to hold without allocating.
+  return ffi::Error(ffi::ErrorCode::kResourceExhausted, "out of memory");
 }
 
 }  // namespace xdnn

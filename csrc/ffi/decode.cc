@@ -1,6 +1,7 @@
 #include "ffi/decode.h"
 
 #include <algorithm>
+#include <cmath>
 #include <stdexcept>
 #include <string>
 
@@ -21,6 +22,13 @@ bool broadcasts(const Array& array, const Array& to, int axes) {
 
 bool is_factor_type(DType type) { return is_float(type) || is_byte(type); }
 bool is_stored_type(DType type) { return is_factor_type(type) || type == DType::kI32; }
+
+// XLA bounds the sizes of an array that has elements, but not the others of an empty one.
+void require_countable(const Array& array) {
+  double count = 1;
+  for (const Index size : array.shape) count *= double(larger(size, 1));
+  require(count <= 0x1p56, "the product of an array's sizes, zeros aside, must not pass 2^56");
+}
 
 struct Signature {
   Op op;
@@ -61,6 +69,10 @@ Step decode_step(std::string_view name, std::span<Array>& operands, Integers& in
     require(index_strides.size() >= result.shape.size(), "index_strides is too short");
     step.index_strides.assign(index_strides.begin(), index_strides.begin() + result.rank());
     index_strides = index_strides.subspan(result.rank());
+    double reach = 0;
+    for (int axis = 0; axis < result.rank(); ++axis)
+      reach += std::abs(double(step.index_strides[axis])) * double(result.shape[axis]);
+    require(reach <= 0x1p62, "index_strides must not reach beyond index 2^62");
   }
   return step;
 }
@@ -69,6 +81,8 @@ void decode_contraction(Contraction& problem, Call& call) {
   const std::size_t factors = call.zero_points ? 4 : 2;
   require(call.operands.size() >= factors, "operands are missing");
   require(call.results.size() == 1 || call.results.size() == 2, "there must be one or two results");
+  std::ranges::for_each(call.operands, require_countable);
+  std::ranges::for_each(call.results, require_countable);
   problem.lhs = std::move(call.operands[0]);
   problem.rhs = std::move(call.operands[1]);
   problem.result = std::move(call.results[0]);

@@ -79,7 +79,7 @@ void apply_dropout(const StepOperand* operands, const Patch<Real>& patch,
       Real* row = patch.rows[m] + n;
       for (Index i = 0; i < count; ++i) {
         const Real scaled = row[i] / kept;
-        row[i] = any & (words[i] >= threshold) ? scaled : 0;
+        row[i] = (any & (words[i] >= threshold)) ? scaled : 0;
       }
     }
   }

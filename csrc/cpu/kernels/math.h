@@ -78,7 +78,7 @@ struct Math<float> {
     const Value series = s * square * polynomial(square, 2.f / 9, 2. / 7, 2. / 5, 2. / 3);
     const Value finite = whole * kLn2High + (2 * s + (series + whole * kLn2Low));
     const Value special = x < 0 ? splat(kNan) : abs(x) < 0x1p-126f ? splat(-kInfinity) : x;
-    return (x >= 0x1p-126f) & (x < kInfinity) ? finite : special;
+    return ((x >= 0x1p-126f) & (x < kInfinity)) ? finite : special;
   }
 
   // For x from 0 to 1. The second term restores what the sum lost.
@@ -104,11 +104,11 @@ struct Math<float> {
 
   static XDNN_INLINE Value pow(Value x, Value y) {
     const Value one = splat(1.f), size = abs(x);
-    const Value magnitude = (y == 0) | (size == 1) ? one : exp(y * log(size));
+    const Value magnitude = ((y == 0) | (size == 1)) ? one : exp(y * log(size));
     const Ints whole = round(y) == y, odd = whole & (round(y * 0.5f) != y * 0.5f);
-    const Value general = (x < 0) & (size < kInfinity) & ~whole ? splat(kNan)
-                          : odd                                 ? with_sign_of(magnitude, x)
-                                                                : magnitude;
+    const Value general = ((x < 0) & (size < kInfinity) & ~whole) ? splat(kNan)
+                          : odd                                   ? with_sign_of(magnitude, x)
+                                                                  : magnitude;
     return y == 1 ? x : y == 2 ? x * x : general;
   }
 };

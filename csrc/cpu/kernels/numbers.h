@@ -131,7 +131,7 @@ template <class Real, class V = Vector<Real>>
 XDNN_INLINE V round_to_integer(V v) {
   const V unit = splat<Real>(sizeof(Real) == 4 ? 0x1p23 : 0x1p52);
   const V shift = v < 0 ? -unit : unit;
-  return (v < unit) & (v > -unit) ? (v + shift) - shift : v;
+  return ((v < unit) & (v > -unit)) ? (v + shift) - shift : v;
 }
 
 template <DType Type>
@@ -150,7 +150,7 @@ XDNN_INLINE Vector<Real> load_as(const Byte* from, Index count) {
   } else if constexpr (size_of(Type) == sizeof(Real) && is_float(Type)) {
     return load_first<V>(from, count * sizeof(Real));
   } else if constexpr (sizeof(Real) == 8) {
-    V wide;
+    V wide = {};
     if constexpr (Type == DType::kI32) {
       const Ints values = load_integers<Type>(from, count);
       for (int lane = 0; lane < kLanes<Real>; ++lane) wide[lane] = values[lane];
