@@ -1,4 +1,7 @@
-"""Handlers check their buffers and attributes: a wrong call is an error, never a crash."""
+"""Handlers check their buffers and attributes: a wrong call is an error, never a crash.
+
+These calls pass through XLA. `tests/native` makes many more at random, under the sanitizers.
+"""
 
 import jax
 import numpy as np
@@ -27,12 +30,14 @@ def ones(shape, dtype=F32):
 
 
 def call_handler(name, operands=None, results=None, **attributes):
+    """The valid call, but for what is given. An attribute of None is left out."""
     problem, lhs, rhs, result = VALID[name]
     call = Call(problem, F32, "native", lax.Precision.DEFAULT)
     operands = [ones(lhs), ones(rhs)] if operands is None else operands
     results = [ones(result)] if results is None else results
     handler = jax.ffi.ffi_call(ffi.target_name(call), results)
     attributes = ffi.attributes(call, len(result)) | attributes
+    attributes = {name: value for name, value in attributes.items() if value is not None}
     return jax.block_until_ready(jax.jit(lambda *x: handler(*x, **attributes))(*operands))
 
 
@@ -57,8 +62,19 @@ def _wider(x):
     return ones((*x.shape[:-1], x.shape[-1] + 1))
 
 
+def _with_zero_points(a, b, *zero_points):
+    return {"zero_points": True, "operands": [a.astype(I8), b.astype(I8), *zero_points]}
+
+
+def _with_dropout(a, b, word_type=np.uint32, strides=3):
+    words = [ones((1, 1, 1), word_type)] * 4
+    operands = [a, b, ones((1, 1, 1)), *words]
+    return {"steps": "dropout", "operands": operands, "index_strides": ones(strides, np.int64)}
+
+
 # Each takes the right operands and result, and gives the parts of a wrong call.
 FAULTS = {
+    "no operands": lambda a, b, y: {"operands": []},
     "one operand": lambda a, b, y: {"operands": [a]},
     "an extra operand": lambda a, b, y: {"operands": [a, b, y]},
     "a wider lhs": lambda a, b, y: {"operands": [_wider(a), b]},
@@ -69,20 +85,30 @@ FAULTS = {
     "a complex operand": lambda a, b, y: {"operands": [a.astype(np.complex64), b]},
     "an int32 operand": lambda a, b, y: {"operands": [a, b.astype(I32)]},
     "a bool result": lambda a, b, y: {"results": [y > 0]},
+    "a uint32 result": lambda a, b, y: {"results": [y.astype(np.uint32)]},
+    "a 4-bit operand": lambda a, b, y: {"operands": [a.astype(jax.numpy.int4), b]},
+    "an empty operand": lambda a, b, y: {"operands": [a[..., :0], b]},
+    "a higher rank": lambda a, b, y: {"operands": [a, b[None]]},
+    "three results": lambda a, b, y: {"results": [y, y, y]},
     "a short accumulator": lambda a, b, y: {"results": [y, y[:1]]},
     "a narrow accumulator": lambda a, b, y: {"results": [y, y.astype(I8)]},
     "an unknown step": lambda a, b, y: {"steps": "rellu"},
     "a step without its operand": lambda a, b, y: {"steps": "add"},
     "a short step operand": lambda a, b, y: {"steps": "add", "operands": [a, b, y[..., :2]]},
-    "dropout without strides": lambda a, b, y: {
-        "steps": "dropout",
-        "operands": [a, b, ones((1, 1, 1)), *[ones((1, 1, 1), np.uint32)] * 4],
-    },
+    "a step operand of a lower rank": lambda a, b, y: {"steps": "add", "operands": [a, b, y[0]]},
+    "a bool step operand": lambda a, b, y: {"steps": "add", "operands": [a, b, y > 0]},
+    "an empty step": lambda a, b, y: {"steps": "relu,,relu"},
+    "a quantized step without operands": lambda a, b, y: {"steps": "relu:quantized"},
+    "a quantized operand alone": lambda a, b, y: {"steps": "add:quantized", "operands": [a, b, y]},
+    "dropout without strides": lambda a, b, y: _with_dropout(a, b, strides=0),
+    "dropout with extra strides": lambda a, b, y: _with_dropout(a, b, strides=4),
+    "dropout with a narrow key": lambda a, b, y: _with_dropout(a, b, np.uint8),
     "no zero points": lambda a, b, y: {"zero_points": True},
-    "narrow zero points": lambda a, b, y: {
-        "zero_points": True,
-        "operands": [a.astype(I8), b.astype(I8), *[ones((1, 1, 1), I8)] * 2],
-    },
+    "narrow zero points": lambda a, b, y: _with_zero_points(a, b, *[ones((1, 1, 1), I8)] * 2),
+    "scalar zero points": lambda a, b, y: _with_zero_points(a, b, *[ones((), I32)] * 2),
+    "zero points that vary over a sum": lambda a, b, y: _with_zero_points(
+        a, b, a.astype(I32), b.astype(I32)
+    ),
 }
 
 
@@ -100,14 +126,30 @@ def test_wrong_buffers(name, fault):
         ("data", "stride", [1, 1]),
         ("weights", "dilation", [-1]),
         ("forward", "padding", []),
+        ("forward", "stride", [2**62]),
+        ("data", "dilation", [2**63 - 1]),
+        ("weights", "padding", [-(2**63)]),
         ("forward", "groups", 0),
+        ("data", "groups", -1),
         ("weights", "groups", 3),
         ("matmul", "lhs_labels", [0, 1]),
         ("matmul", "rhs_labels", [0, 2, 2]),
+        ("matmul", "rhs_labels", [0, 3, 2]),
         ("matmul", "result_labels", [0, 1, 7]),
+        ("matmul", "index_strides", [1]),
     ],
     ids=str,
 )
 def test_wrong_attributes(name, attribute, value):
     with pytest.raises(jax.errors.JaxRuntimeError, match="INVALID_ARGUMENT"):
         call_handler(name, **{attribute: np.array(value, np.int64)[()]})
+
+
+@pytest.mark.parametrize("name", VALID)
+def test_missing_attributes_and_those_of_other_types(name):
+    call = Call(VALID[name][0], F32, "native", lax.Precision.DEFAULT)
+    for attribute, right in ffi.attributes(call, 3).items():
+        narrow = np.int32(1) if np.ndim(right) == 0 else right.astype(np.int32)
+        for wrong in (None, narrow, np.ones(1, F32), {"nested": np.int64(1)}):
+            with pytest.raises(jax.errors.JaxRuntimeError, match="INVALID_ARGUMENT"):
+                call_handler(name, **{attribute: wrong})
