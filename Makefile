@@ -136,6 +136,8 @@ sanitize-cuda:
 bench-cuda: $(CUDA_VENV)/bench.group
 	$(CUDA_VENV)/bin/python -m benchmarks.gpu $(ARGS)
 
+include tests/native/checks.mk
+
 check:
 	+bash tools/check.sh
 
@@ -146,8 +148,8 @@ set-up-checks: $(addprefix $(VENV)/,$(addsuffix .group,bench notebooks test exam
 set-up-checks: $(SYCL_VENV)/test.group $(PYTHON_311) $(PYTHON_312) $(PYTHON_NEWEST)
 
 release-check:
-	$(MAKE) check
-	$(MAKE) fuzz test-newest-jax check-intel-gpus
+	$(MAKE) check NATIVE_CASES=20000
+	$(MAKE) fuzz test-clang test-newest-jax check-intel-gpus
 
 clean:
 	rm -rf build dist jax_xpu_dnn/*.so
