@@ -53,8 +53,9 @@ Window::Slots Window::slots(const Phase& phase, const Box& box, const PixelForma
   const PhaseAxis& a = phase.axes[axis];
   const Index outputs = box.axes[axis].size();
   const Index reach = (outputs - 1) * a.step + (a.taps - 1) * a.tap_step + 1;
-  const bool by_output =
-      a.taps == 0 || outputs * a.taps < reach || (axis == 2 && format.line_pitch);
+  // A lone output reaches no further for a long step, but the slack after it would.
+  const bool sparse = outputs * a.taps < reach || a.step > reach;
+  const bool by_output = a.taps == 0 || sparse || (axis == 2 && format.line_pitch);
   return {by_output, by_output ? outputs * a.taps : reach};
 }
 
