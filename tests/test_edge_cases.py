@@ -212,6 +212,12 @@ def test_a_padded_input_past_32_bits_is_never_built(backend, case, dtype):
     check_passes(backend, case, dtype)
 
 
+@pytest.mark.parametrize("dtype", [F32, BF16, U8], ids=str)
+@pytest.mark.parametrize("kernel", [1, 3])
+def test_a_lone_output_takes_no_memory_for_its_stride(native, kernel, dtype):
+    check_passes(native, Case((1, 7, 40), 129, kernel, stride=2**39, padding=1), dtype)
+
+
 @pytest.mark.parametrize(
     "case",
     [
