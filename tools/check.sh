@@ -19,9 +19,7 @@ steps() {
 
 # Arguments: two lists of targets. Exits if any has failed.
 side_by_side() {
-  steps $1 &
-  steps $2
-  wait $!
+  { steps $1 >&3 | steps $2; } 3>&1 # Unlike a background job, a pipeline stops at Ctrl-C.
   if grep -q FAILED $logs/summary; then exit 1; fi
 }
 
