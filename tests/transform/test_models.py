@@ -38,7 +38,9 @@ def test_a_compiled_training_step_has_no_stock_convolution(model, layers, outsid
     with xdnn.use_backend("auto"):
         lowered = jax.jit(step).lower(variables["params"], variables["batch_stats"], IMAGES, LABELS)
     program = lowered.compile(QUICKLY)
-    assert len(custom_calls(program)) == 3 * layers - 1  # The images need no gradient.
+    # A normalization is a product with a scalar, which has no labels.
+    contractions = [x for x in custom_calls(program) if "rhs_labels = dense<>" not in x]
+    assert len(contractions) == 3 * layers - 1  # The images need no gradient.
     assert not re.search(r" (convolution|dot)\(", program.as_text())
     assert not re.search(r"stablehlo\.(convolution|dot|select_and_scatter)", lowered.as_text())
 
