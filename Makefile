@@ -22,7 +22,7 @@ XDIST = -n auto --maxprocesses 8 --dist worksteal
 .PHONY: build demo test lint format notebooks test-install bench bench-models clean
 .PHONY: build-sycl test-sycl test-install-sycl test-intel-gpu check-intel-gpus
 .PHONY: build-cuda test-cuda sanitize-cuda bench-cuda
-.PHONY: dist test-wheels test-newest-jax test-docs fuzz
+.PHONY: dist test-wheels test-newest-jax test-docs fuzz test-large
 .PHONY: check release-check set-up-build set-up-sycl-build set-up-checks
 
 # The extension lands beside the Python sources, so the checkout imports as it is.
@@ -35,6 +35,9 @@ demo: build $(VENV)/examples.group
 
 test: build $(VENV)/test.group
 	python -m pytest $(XDIST) $(ARGS)
+
+test-large: build $(VENV)/test.group
+	python -m pytest tests/large_arrays.py $(ARGS)
 
 fuzz: build $(VENV)/test.group
 	python -m tests.fuzz --backends native --cases 100000 $(ARGS)
@@ -149,7 +152,7 @@ set-up-checks: $(SYCL_VENV)/test.group $(PYTHON_311) $(PYTHON_312) $(PYTHON_NEWE
 
 release-check:
 	$(MAKE) check NATIVE_CASES=20000
-	$(MAKE) fuzz test-clang test-newest-jax check-intel-gpus
+	$(MAKE) fuzz test-large test-clang test-newest-jax check-intel-gpus
 
 clean:
 	rm -rf build dist jax_xpu_dnn/*.so
