@@ -20,12 +20,6 @@ PLATFORMS = ("cpu", "cuda", "oneapi")  # Each has its own lowering rule.
 MAX_SPATIAL_AXES = 3
 MAX_REACH = 1 << 40
 
-# Below these counts of multiply-adds a custom call costs more than it saves, above all inside a
-# loop, which XLA can otherwise compile as a whole. The first of each pair is for the forms that XLA
-# is good at: f32 without groups, and without a transposed right operand.
-_TINY_CONVOLUTION = (1 << 12, 1 << 8)
-_TINY_MATMUL = (1 << 18, 1 << 13)
-
 _DEFAULT = os.environ.get("JAX_XPU_DNN_BACKEND") or "auto"
 _requested = jax.make_user_context(default_value=None)
 
@@ -115,19 +109,9 @@ def _left_to_xla(call: Call, operands: Sequence[Any], target: Target) -> str | N
         return "an exported program must be portable"
     if target.platform == "cuda":
         return cuda.left_to_xla(call, operands)
-    problem, (lhs, rhs) = call.problem, operands[:2]
-    plain = lhs.dtype == rhs.dtype == np.float32
-    if isinstance(problem, Matmul):
-        if target.devices > 1:
-            return "XLA partitions a matmul over several devices better"
-        if problem.result and all(problem.result[-1] in own for own in (problem.lhs, problem.rhs)):
-            return "the result's last axis is a batch axis, which our kernels do not vectorise"
-        plain &= all(label in problem.result for label in problem.rhs[-1:])
-        tiny = _TINY_MATMUL[not plain]
-    else:
-        tiny = _TINY_CONVOLUTION[not plain or problem.groups > 1]
-    work = problem.multiply_adds(lhs.shape, rhs.shape)
-    return f"{work} multiply-adds are too few for a custom call" if work < tiny else None
+    if isinstance(call.problem, Matmul) and target.devices > 1:
+        return "XLA partitions a matmul over several devices better"
+    return cpu.left_to_xla(call, operands)
 
 
 def decide(call: Call, operands: Sequence[Any], target: Target) -> Decision:

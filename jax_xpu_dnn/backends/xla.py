@@ -47,15 +47,17 @@ def _correlate(
     input_dilation: Shape,
     dilation: Shape,
     sparse_axes: Shape,
+    numbers: lax.ConvDimensionNumbers,
     **options: Any,
 ) -> jax.Array:
-    """A channels-last lax convolution with the given output size."""
+    """A lax convolution with the given output size. The spatial axes of `x` start at 1."""
+    taps = [w.shape[axis] for axis in numbers.rhs_spec[2:]]
     geometry = list(zip(stride, padding, input_dilation, dilation, strict=True))
     for axis in sparse_axes:
         step, low, spacing, gap = geometry[axis]
         starts = range(-low, output_size[axis] * step - low, step)
-        x = _windows(x, axis + 1, starts, range(0, w.shape[axis] * gap, gap), spacing)
-        geometry[axis] = w.shape[axis], 0, 1, 1
+        x = _windows(x, axis + 1, starts, range(0, taps[axis] * gap, gap), spacing)
+        geometry[axis] = taps[axis], 0, 1, 1
     if sparse_axes:
         stride, padding, input_dilation, dilation = zip(*geometry, strict=True)
 
@@ -64,7 +66,7 @@ def _correlate(
     both_dilated = max(input_dilation, default=1) > 1 and max(dilation) > 1
     for axis, low in enumerate(padding):
         length = (x.shape[axis + 1] - 1) * input_dilation[axis] + 1
-        needed = (output_size[axis] - 1) * stride[axis] + (w.shape[axis] - 1) * dilation[axis] + 1
+        needed = (output_size[axis] - 1) * stride[axis] + (taps[axis] - 1) * dilation[axis] + 1
         high = needed - length - low
         # XLA's CPU convolution gives garbage for some negative paddings, so lax.pad applies them,
         # and the symbolic ones, which a convolution refuses.
@@ -78,12 +80,14 @@ def _correlate(
             holes.append(input_dilation[axis])
     x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *crops, (0, 0, 0)])
     x = lax.optimization_barrier(x) if both_dilated else x
-    numbers = channels_last(len(output_size))
     return lax.conv_general_dilated(x, w, stride, pads, holes, dilation, numbers, **options)
 
 
 def _convolve(problem: Convolution, lhs: jax.Array, rhs: jax.Array, **options: Any) -> jax.Array:
-    ones = (1,) * len(problem.kernel_size)
+    """The gradients name their axes as JAX's own do, since transposes would make them slower."""
+    rank = len(problem.kernel_size)
+    ones, numbers = (1,) * rank, channels_last(rank)
+    images, weights = ((spec[1], spec[0], *spec[2:]) for spec in numbers[:2])
     options["sparse_axes"] = problem.sparse_axes
     if problem.kind is Pass.FORWARD:
         return _correlate(
@@ -94,35 +98,37 @@ def _convolve(problem: Convolution, lhs: jax.Array, rhs: jax.Array, **options: A
             padding=problem.padding,
             input_dilation=ones,
             dilation=problem.dilation,
+            numbers=numbers,
             feature_group_count=problem.groups,
             **options,
         )
     if problem.kind is Pass.DATA:
         *kernel, channels, features = rhs.shape
-        w = lax.rev(rhs, range(len(kernel))).reshape(*kernel, channels, problem.groups, -1)
+        w = rhs.reshape(*kernel, channels, problem.groups, -1).swapaxes(-2, -3)
         return _correlate(
             lhs,
-            w.swapaxes(-1, -3).reshape(*kernel, features // problem.groups, -1),
+            lax.rev(w.reshape(*kernel, -1, features // problem.groups), range(rank)),
             problem.input_size,
             stride=ones,
             padding=tuple(e - 1 - p for e, p in zip(problem.extent, problem.padding, strict=True)),
             input_dilation=problem.stride,
             dilation=problem.dilation,
+            numbers=numbers._replace(rhs_spec=weights),
             feature_group_count=problem.groups,
             **options,
         )
-    dw = _correlate(
-        lhs.swapaxes(0, -1),
-        jnp.moveaxis(rhs, 0, -2),
+    return _correlate(
+        lhs,
+        rhs,
         problem.kernel_size,
         stride=problem.dilation,
         padding=problem.padding,
         input_dilation=ones,
         dilation=problem.stride,
+        numbers=lax.ConvDimensionNumbers(images, images, weights),
         batch_group_count=problem.groups,
         **options,
     )
-    return jnp.moveaxis(dw, 0, -2)
 
 
 def _over_outer_axes(

@@ -9,7 +9,6 @@ import jax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_xpu_dnn.ops import lax_forms
-from jax_xpu_dnn.ops.lax_forms import why_lax_keeps as why_lax_keeps
 
 
 def dot_general(

@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn
 
 from jax_xpu_dnn import compat
 from jax_xpu_dnn.backends import selection
-from jax_xpu_dnn.ops import drop_ins
+from jax_xpu_dnn.ops import drop_ins, lax_forms
 from jax_xpu_dnn.problem import Call
 from jax_xpu_dnn.transform import gradient_forms
 from jax_xpu_dnn.transform.graph import Builder, Graph, aval
@@ -34,7 +34,7 @@ def call_of(eqn: JaxprEqn) -> Call | None:
 
 def why_lax_keeps(eqn: JaxprEqn) -> str | None:
     lhs, rhs, result = map(aval, (*eqn.invars, *eqn.outvars))
-    return drop_ins.why_lax_keeps(lhs, rhs, result, eqn.params["precision"])
+    return lax_forms.why_lax_keeps(lhs, rhs, result, **eqn.params)
 
 
 def _with_type(wanted: Any, function: Callable[..., jax.Array], *operands: Any) -> jax.Array:
