@@ -3,6 +3,8 @@
 cmake_minimum_required(VERSION 3.20...3.31)
 project(native_checks LANGUAGES CXX)
 
+set(MOST_WORK 12000000 CACHE STRING "Multiply-adds in the largest problem")
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
@@ -17,6 +19,7 @@ add_subdirectory(${CSRC}/cpu cpu)
 
 set(UNINSTRUMENTED corruptions.cc problems.cc reference.cc request.cc steps.cc)
 set_source_files_properties(${UNINSTRUMENTED} PROPERTIES COMPILE_OPTIONS "-O2;-g0;-fno-sanitize=all")
+set_source_files_properties(main.cc PROPERTIES COMPILE_DEFINITIONS MOST_WORK=${MOST_WORK})
 add_executable(native_checks ${UNINSTRUMENTED} allocations.cc main.cc runtime.cc
   ${CSRC}/ffi/call.cc ${CSRC}/ffi/cpu_handlers.cc ${CSRC}/ffi/decode.cc)
 target_include_directories(native_checks SYSTEM PRIVATE ${JAXLIB_DIR}/include)

@@ -17,7 +17,7 @@ namespace {
 using xdnn::cpu::Isa;
 using Timing = Pool::Timing;
 
-constexpr Index kSmallWork = 50'000, kThreadedWork = 12'000'000;
+constexpr Index kSmallWork = 50'000, kThreadedWork = MOST_WORK;
 
 struct Tally {
   Index problems = 0, calls = 0, values = 0, open_values = 0;
@@ -153,7 +153,7 @@ void check_wrong_calls(Index seed) {
 void check_failed_allocations(Index seed) {
   Random random(seed << 32);
   xdnn::cpu::use_isa(random.element(xdnn::cpu::supported_isas()).name);
-  const Request request = random_problem(random, kThreadedWork / 3);
+  const Request request = random_problem(random, std::min<Index>(kThreadedWork, 4'000'000));
   announce(seed, request);
   const Outcome right = run_alone(request, Guard::kAfter);
   bool failed = true;

@@ -94,7 +94,7 @@ class CallFrame {
     // XLA sorts them by name too.
     for (const auto& [name, value] : request.attributes) {
       names_.push_back(keep(XLA_FFI_ByteSpan{name.data(), name.size()}));
-      std::visit([this](const auto& held) { add_attribute(held); }, value);
+      std::visit([&](const auto& held) { add_attribute(held); }, value);
     }
     frame.struct_size = XLA_FFI_CallFrame_STRUCT_SIZE;
     frame.api = api();
