@@ -30,12 +30,13 @@ class GuardedBuffer {
     void* mapped =
         mmap(nullptr, usable_ + 2 * page_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     first_ = static_cast<unsigned char*>(mapped) + page_;
-    if (mapped == MAP_FAILED || mprotect(first_, usable_, PROT_READ | PROT_WRITE)) std::abort();
+    if (mapped == MAP_FAILED) std::abort();
+    protect(PROT_READ | PROT_WRITE);
     data_ = guard == Guard::kAfter ? first_ + usable_ - bytes_ : first_;
     std::fill_n(first_, usable_, pattern_);
     if (!writable) {
       std::ranges::copy(tensor.bytes, data_);
-      mprotect(first_, usable_, PROT_READ);
+      protect(PROT_READ);
     }
   }
   GuardedBuffer(const GuardedBuffer&) = delete;
@@ -51,6 +52,10 @@ class GuardedBuffer {
   }
 
  private:
+  void protect(int access) {
+    if (usable_ > 0 && mprotect(first_, usable_, access) != 0) std::abort();
+  }
+
   const Tensor& tensor_;
   const Index page_ = sysconf(_SC_PAGESIZE), bytes_, usable_;
   const unsigned char pattern_;
