@@ -16,6 +16,7 @@ from tests.cases import (
     check_integer_passes,
     check_passes,
     expected_passes,
+    three_passes,
 )
 from tests.harness import BF16, F16, F32, F64, I8, I32, U8, Backend, random, randoms, with_gradients
 
@@ -79,6 +80,26 @@ def test_nan_and_inf_reach_exactly_the_windows_that_hold_them(backend, case, dty
         array[0, 3, 0, 0], array[1, 0, 5, -1], array[1, 7, -1, 1] = np.nan, np.inf, -np.inf
 
     backend.check(functools.partial(both_ways, case), (x, w, y), expected_both_ways(case, x, w, y))
+
+
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+@pytest.mark.parametrize("groups", [1, 2, 4])
+def test_nan_stays_in_its_group_and_its_example(backend, groups, dtype):
+    case = Case((2, 7, 4), 8, kernel=2, groups=groups)
+    x, w, y = randoms(*((2, *shape) for shape in (case.x, case.w, case.y)), dtype=dtype)
+    x[0, 1, 3, 0] = y[0, 0, 2, 0] = np.nan
+    expected = [expected_passes(case, *example) for example in zip(x, w, y, strict=True)]
+    passes = three_passes(case)
+    with jax.enable_x64(dtype == F64):
+        backend.check(passes, (x[0], w[0], y[0]), expected[0])
+        backend.check(jax.vmap(passes), (x, w, y), [*map(np.stack, zip(*expected, strict=True))])
+
+
+def test_a_transposed_bf16_factor_that_a_batch_shares(backend):
+    """As a product of bf16 into f32, XLA compiles this for a CPU and then cannot run it."""
+    a, b = randoms((49, 59), (2, 49, 239), dtype=BF16)
+    product = jax.vmap(functools.partial(xdnn.matmul, transpose_a=True), (None, 0))
+    backend.check(product, (a, b), oracle.real(a).T @ oracle.real(b), dtype=BF16)
 
 
 def test_extreme_bytes_do_not_saturate_in_16_bits(backend):

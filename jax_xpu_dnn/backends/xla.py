@@ -83,7 +83,7 @@ def _correlate(
     return lax.conv_general_dilated(x, w, stride, pads, holes, dilation, numbers, **options)
 
 
-def _convolve(problem: Convolution, lhs: jax.Array, rhs: jax.Array, **options: Any) -> jax.Array:
+def convolve(problem: Convolution, lhs: jax.Array, rhs: jax.Array, **options: Any) -> jax.Array:
     """The gradients name their axes as JAX's own do, since transposes would make them slower."""
     rank = len(problem.kernel_size)
     ones, numbers = (1,) * rank, channels_last(rank)
@@ -163,7 +163,7 @@ def contract(
     lhs: jax.Array,
     rhs: jax.Array,
     sum_type: np.dtype[Any],
-    convolve: Callable[..., jax.Array] = _convolve,
+    convolve: Callable[..., jax.Array] = convolve,
 ) -> jax.Array:
     """The sums, before the epilogue."""
     problem = call.problem

@@ -11,7 +11,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from jax_xpu_dnn.backends import cuda, selection, xla, xla_on_cuda
+from jax_xpu_dnn.backends import cuda, selection, xla, xla_on_cpu, xla_on_cuda
 from jax_xpu_dnn.primitives import automatic_sharding, tapwise
 from jax_xpu_dnn.primitives.vectorize import batch_call
 from jax_xpu_dnn.problem import Call
@@ -48,7 +48,7 @@ def _lower(platform: str | None, ctx: mlir.LoweringRuleContext, *args: Any, **pa
         if platform == "cuda" and target.devices == 1 and not target.exporting:
             return cuda.lower(ctx, args, call)
         return automatic_sharding.lower(ctx, args, call, devices)
-    form = xla_on_cuda if platform == "cuda" else xla
+    form = {"cpu": xla_on_cpu, "cuda": xla_on_cuda}.get(target.platform, xla)
     if devices > 1 and tapwise.applies(call, operands):
         form = tapwise
     return mlir.lower_fun(functools.partial(form.evaluate, call))(ctx, *args)

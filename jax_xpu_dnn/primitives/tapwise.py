@@ -51,9 +51,9 @@ def _contract(call: Call, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
     taps = list(itertools.product(*map(range, problem.kernel_size)))
     positions = string.ascii_uppercase[: 1 + len(problem.kernel_size)]
     x, y, w = f"...{positions}gc", f"...{positions}go", "...cgo"
-    einsum = functools.partial(
-        jnp.einsum, precision=call.precision, preferred_element_type=call.out_dtype
-    )
+    einsum = functools.partial(jnp.einsum, precision=call.precision)
+    # Widened, because on a CPU XLA cannot run every product of bf16 into f32.
+    lhs, rhs = (a.astype(call.out_dtype) for a in (lhs, rhs))
     lhs, rhs = (a.reshape(*a.shape[:-1], problem.groups, -1) for a in (lhs, rhs))
     if problem.kind is Pass.WEIGHTS:
         gradients = [einsum(f"{x},{y}->{w}", _window(problem, tap, lhs), rhs) for tap in taps]
