@@ -101,7 +101,9 @@ void decode_contraction(Contraction& problem, Call& call) {
     Array& zero = call.operands[i];
     require(zero.type == DType::kI32 && broadcasts(zero, factor, factor.rank()),
             "a zero point must be int32, have its factor's rank and broadcast to it");
-    if (is_byte(factor.type)) (i == 2 ? problem.lhs_zero : problem.rhs_zero) = std::move(zero);
+    // The kernels may read a zero point even for a sum without terms, so an empty one is left out.
+    if (is_byte(factor.type) && zero.elements() > 0)
+      (i == 2 ? problem.lhs_zero : problem.rhs_zero) = std::move(zero);
   }
   std::span<Array> rest = std::span(call.operands).subspan(factors);
   for (std::string_view names = call.steps; !names.empty();) {
