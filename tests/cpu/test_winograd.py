@@ -231,7 +231,7 @@ DIGEST = """
 import hashlib, numpy as np
 from tests.cases import three_passes
 from tests.harness import Backend, randoms
-from tests.test_winograd import LAYERS
+from tests.cpu.test_winograd import LAYERS
 
 digest = hashlib.sha256()
 for name in ("ragged_by_1_and_3", "many_blocks", "groups", "3d", "1d"):
@@ -249,7 +249,7 @@ print(digest.hexdigest())
 def test_the_same_bits_with_any_number_of_threads():
     def digest(threads):
         environment = os.environ | {"PJRT_NPROC": str(threads), "JAX_PLATFORMS": "cpu"}
-        root = Path(__file__).parents[1]
+        root = Path(__file__).parents[2]
         return subprocess.check_output([sys.executable, "-c", DIGEST], env=environment, cwd=root)
 
     assert digest(1) == digest(3) == digest(16)

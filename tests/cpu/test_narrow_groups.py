@@ -8,8 +8,8 @@ import jax_xpu_dnn as xdnn
 from jax_xpu_dnn.backends import cpu
 from tests import oracle
 from tests.cases import Case, check_float_passes, expected_passes, three_passes
+from tests.cpu.test_winograd import VECTOR_ISAS, kernel_names
 from tests.harness import BF16, F16, F32, I8, random, randoms, using_isa
-from tests.test_winograd import VECTOR_ISAS, kernel_names
 
 
 def _widths(isa):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jax_xpu_dnn as xdnn
 
-PAGE = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
 
 
 def test_every_public_name_is_described():

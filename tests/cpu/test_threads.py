@@ -1,7 +1,7 @@
 """The CPU handlers under many callers, few cores and little memory.
 
-Each scenario runs in a fresh process, as `python -m tests.test_threads NAME`, because XLA sizes its
-thread pool once. A deadlock ends in that process's time limit.
+Each scenario runs in a fresh process, as `python -m tests.cpu.test_threads NAME`, because XLA
+sizes its thread pool once. A deadlock ends in that process's time limit.
 """
 
 import functools
@@ -139,7 +139,7 @@ SCENARIOS = {
 
 @functools.cache
 def output_of(scenario, **variables):
-    process = python("-m", "tests.test_threads", scenario, JAX_PLATFORMS="cpu", **variables)
+    process = python("-m", "tests.cpu.test_threads", scenario, JAX_PLATFORMS="cpu", **variables)
     assert process.returncode == 0, process.stderr
     return process.stdout
 
