@@ -22,7 +22,8 @@ _PARAMETERS = {
     "clip": [(-1, 0, -0.3), (0.5, 6, 1.3)],
     "pow": [(1, -0.5), (0.5, 1, 2, 3, 1.5)],
 }
-_JUMPS = ("round", "eq", "ne", "lt", "le", "gt", "ge")
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_JUMPS = ("round", *COMPARISONS)
 _SELECTIONS = ("relu", "relu6", "abs", "clip", "min", "max", *_JUMPS)
 _ONE_ROUNDING = ("add", "sub", "mul", "square", "leaky_relu")
 # These subtract nearly equal numbers, so their error follows the argument.
@@ -58,7 +59,7 @@ class Link:
         if self.name == "div":  # It may multiply by the reciprocal.
             return (v * through(np.reciprocal, *arguments).rounded(dtype)).rounded(dtype)
         result = through(self.formula, v, *arguments)
-        if self.name in _JUMPS[1:]:
+        if self.name in COMPARISONS:
             doubt = v.radius + arguments[0].radius
             return result.widened((doubt > 0) & (abs(v.value - arguments[0].value) <= doubt))
         if self.name in _SELECTIONS:

@@ -166,8 +166,11 @@ class Layer:
             v = v.rounded(self.real_type)
         for link in self._chain:
             arguments = link.arguments(arrays, self.shape, self.real_type)
+            # XLA makes a selection of a product with a comparison, so there 0 * inf may be 0.
+            is_false = bool(stages) and stages[-1][0].name in chains.COMPARISONS and v.value == 0
             stages.append((link, v, arguments))
             v = link.value(v, arguments, self.real_type)
+            v = Estimate(v.value, np.where(is_false & np.isnan(v.value), np.inf, v.radius))
         return stages, v
 
     def value(self, arrays):

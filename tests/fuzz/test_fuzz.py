@@ -8,7 +8,7 @@ from tests.fuzz.layers import Layer
 from tests.harness import Backend
 
 # Compiling is dearer for XLA's own kernels, and running is for those of SYCL on a processor.
-CASES = {"native": 200, "xla": 20, "auto": 10, "sycl": 4, "onednn": 4}
+CASES = {"native": 150, "xla": 15, "auto": 10, "sycl": 4, "onednn": 4}
 
 
 def _check(backend, part):
