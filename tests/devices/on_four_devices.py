@@ -129,7 +129,7 @@ def run_in_place(function, *args):
         *itertools.product(LAYERS, ["automatic"], ["xla"]),
         *itertools.product(["grouped", "matmul"], ["automatic"], ["auto"]),
         ("deconvolution", "explicit", "xla"),
-        ("deconvolution", "shard_map", "auto"),
+        ("grouped", "shard_map", "auto"),
         ("grouped", "shard_map", "xla"),
     ],
 )

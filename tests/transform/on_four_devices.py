@@ -18,7 +18,7 @@ def loss(params, x):
 
 
 def main():
-    x, *params = random((8, 16, 16, 3), (3, 3, 3, 4), (4,), (3, 3, 2, 6), (6, 5))
+    x, *params = random((8, 32, 32, 3), (3, 3, 3, 4), (4,), (3, 3, 2, 6), (6, 5))
     expected = jax.jit(jax.value_and_grad(loss))(params, x)
     for name in ("automatic", "explicit", "shard_map"):
         kind = AxisType.Explicit if name == "explicit" else AxisType.Auto

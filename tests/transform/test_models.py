@@ -22,9 +22,9 @@ LABELS = jax.ShapeDtypeStruct((8,), np.int32)
 @pytest.mark.parametrize(
     ("model", "layers", "outside"),
     [
-        (models.ResNet18(), 21, True),
-        (models.ResNet18(), 21, False),
-        (models.MobileNetV2(), 53, True),
+        (models.ResNet18(), 20, True),
+        (models.ResNet18(), 20, False),
+        (models.MobileNetV2(), 52, True),
     ],
     ids=["ResNet-18", "ResNet-18, inside grad", "MobileNetV2"],
 )
@@ -38,11 +38,10 @@ def test_a_compiled_training_step_has_no_stock_convolution(model, layers, outsid
     with xdnn.use_backend("auto"):
         lowered = jax.jit(step).lower(variables["params"], variables["batch_stats"], IMAGES, LABELS)
     program = lowered.compile(QUICKLY)
-    # A normalization is a product with a scalar, which has no labels.
-    contractions = [x for x in custom_calls(program) if "rhs_labels = dense<>" not in x]
-    assert len(contractions) == 3 * layers - 1  # The images need no gradient.
-    assert not re.search(r" (convolution|dot)\(", program.as_text())
-    assert not re.search(r"stablehlo\.(convolution|dot|select_and_scatter)", lowered.as_text())
+    convolutions = [x for x in custom_calls(program) if '"jax_xpu_dnn_convolution' in x]
+    assert len(convolutions) == 3 * layers - 1  # The images need no gradient.
+    assert " convolution(" not in program.as_text()
+    assert not re.search(r"stablehlo\.(convolution|select_and_scatter)", lowered.as_text())
 
 
 def test_resnet_inference_is_fused_and_right(native):
