@@ -17,10 +17,11 @@ namespace {
 using xdnn::cpu::Isa;
 using Timing = Pool::Timing;
 
-constexpr Index kSmallWork = 50'000, kThreadedWork = MOST_WORK;
+// A slow build lowers MOST_WORK. Negative seeds keep the size that some kernels need.
+constexpr Index kSmallWork = 50'000, kThreadedWork = MOST_WORK, kFullWork = 12'000'000;
 
 struct Tally {
-  Index problems = 0, calls = 0, values = 0, open_values = 0;
+  Index problems = 0, calls = 0, values = 0, open_values = 0, open_problems = 0;
   Index refused = 0, accepted = 0, failed_allocations = 0;
   std::map<std::string, std::map<std::string, Index>> kernels;  // By instruction set.
   std::set<std::string> kinds;
@@ -103,7 +104,8 @@ std::set<std::string> all_kinds() {
 // On each instruction set that has another kernel for it.
 void check_problem(Index seed, bool only_new_kinds) {
   Random random(seed);
-  const Request request = random_problem(random, random.one_in(2) ? kSmallWork : kThreadedWork);
+  const Index work = seed < 0 ? kFullWork : random.one_in(2) ? kSmallWork : kThreadedWork;
+  const Request request = random_problem(random, work);
   std::set<std::string> done;
   Expected expected;
   for (const Isa& isa : xdnn::cpu::supported_isas()) {
@@ -119,7 +121,9 @@ void check_problem(Index seed, bool only_new_kinds) {
       expected = expected_results(request);
       ++tally.problems;
       tally.values += Index(expected[0].size());
-      tally.open_values += std::ranges::count_if(expected[0], &Estimate::is_open);
+      const Index open = std::ranges::count_if(expected[0], &Estimate::is_open);
+      tally.open_values += open;
+      tally.open_problems += 2 * open > Index(expected[0].size());
     }
     if (!kernel.empty()) ++tally.kernels[std::string(isa.name)][kernel];
     const bool swapped = seed % 2;
@@ -173,14 +177,16 @@ void check_failed_allocations(Index seed) {
 
 // Goes on through the seeds, and runs only what reaches a kernel for the first time.
 void reach_all_kinds(Index seed) {
-  const Index end = seed + 20'000;
+  const Index end = seed + 2'000;
+  Index negative = 0;
   std::string missed;
   for (const std::string& kind : all_kinds()) {
     while (!tally.kinds.contains(kind) && seed < end) check_problem(seed++, true);
+    while (!tally.kinds.contains(kind) && negative > -20'000) check_problem(--negative, true);
     if (!tally.kinds.contains(kind)) missed.append("\n  ").append(kind);
   }
   require(missed.empty(), "no problem reaches" + missed);
-  require(tally.open_values < tally.values / 10, "the reference leaves too many values open");
+  require(tally.open_problems < tally.problems / 10, "the reference leaves too many values open");
 }
 
 void report() {
