@@ -98,7 +98,8 @@ ELTWISE = {
     "round": np.rint,
     "linear": lambda v, alpha=1, beta=0: alpha * v + beta,
     "clip": lambda v, alpha=-np.inf, beta=np.inf: np.minimum(np.maximum(v, alpha), beta),
-    "pow": lambda v, alpha=1, beta=1: alpha * v**beta,
+    # `**` takes a root for 0.5, which differs from C's and JAX's power at -inf.
+    "pow": lambda v, alpha=1, beta=1: alpha * np.float_power(v, beta),
     "swish": lambda v, alpha=1: v * _sigmoid(alpha * v),
 }
 

@@ -86,7 +86,7 @@ def summed(add_up, terms, count, noise):
     `add_up(x, power)` sums `x` times its weights to that power. `noise` is the error of an addition
     relative to its result, and the partial sums grow with the root of the count.
     """
-    error = _SPREAD * terms.radius + noise * (8 + 3 * math.sqrt(count)) * finite(abs(terms.value))
+    error = _SPREAD * terms.radius + noise * (12 + 5 * math.sqrt(count)) * finite(abs(terms.value))
     radius = np.sqrt(add_up(error**2, 2))
     return Estimate(add_up(terms.value, 1), np.where(np.isnan(radius), np.inf, radius))
 

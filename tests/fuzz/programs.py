@@ -57,6 +57,12 @@ class Mapped:
             parts = [example[name] for example in examples]
             if name in self.axes:
                 return _stacked(parts, self.axes[name])
+            if name == "a" and "b" not in self.axes:
+                # With neither factor mapped, `a` is broadcast: its gradients add in its own type.
+                dtype, total = arrays[name].dtype, Estimate(0.0)
+                for part in parts:
+                    total = (total + part.rounded(dtype)).rounded(dtype)
+                return total
             return sum(parts[1:], parts[0])
 
         return {name: merged(name) for name in names}
