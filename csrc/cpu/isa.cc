@@ -17,6 +17,7 @@ namespace {
 
 Isa extend(Isa isa, std::string_view name, const KernelSet& set) {
   isa.name = name;
+  if (set.byte_matvec) isa.byte_matvec = set.byte_matvec;
   for (Index i = set.microkernel_count; i-- > 0;) {
     isa.microkernels.insert(isa.microkernels.begin(), set.microkernels + i);
   }

@@ -14,6 +14,7 @@ struct Isa {
   const Routines* routines;
   FindTransforms* transforms;
   std::vector<const Microkernel*> microkernels;  // The newest instructions first.
+  ByteMatvec* byte_matvec = nullptr;
 };
 
 // Those that this processor runs, each a superset of the one before; stand-ins come last.

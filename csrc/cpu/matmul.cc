@@ -145,26 +145,26 @@ class Worker {
 };
 
 // For more rows than the kernel takes: they pass by one cached piece of B after the other.
-void add_products(const Routines& routines, const Matvec& all) {
+void add_products(const Isa& isa, const Matvec& all) {
+  if (all.integers && isa.byte_matvec && isa.byte_matvec(all)) return;
   const bool by_rows = all.w.column_stride == 1;
   const Index depth = by_rows ? 32 : all.depth, width = by_rows ? all.columns : 16;
   for (Index k = 0; k < all.depth; k += depth) {
     for (Index n = 0; n < all.columns; n += width) {
       for (Index m = 0; m < all.rows; m += kMatvecRows) {
-        routines.matvec({{all.x[m] + (all.integers ? 2 : 4) * k, all.x.stride},
-                         {all.sums[m] + 4 * n, all.sums.stride},
-                         all.w.at(k, n),
-                         smaller(all.rows - m, kMatvecRows),
-                         smaller(all.depth - k, depth),
-                         smaller(all.columns - n, width),
-                         all.integers});
+        isa.routines->matvec({{all.x[m] + (all.integers ? 2 : 4) * k, all.x.stride},
+                              {all.sums[m] + 4 * n, all.sums.stride},
+                              all.w.at(k, n),
+                              smaller(all.rows - m, kMatvecRows),
+                              smaller(all.depth - k, depth),
+                              smaller(all.columns - n, width),
+                              all.integers});
       }
     }
   }
 }
 
 void multiply_in_place(const Plan& plan, const Output& output, const Threads& threads) {
-  constexpr Index kChunk = 4096;
   const Matrices& m = plan.m;
   const Routines& routines = *plan.isa.routines;
   const DType type = plan.kernel.sum_type, x_type = type == DType::kI32 ? DType::kI16 : type;
@@ -185,7 +185,7 @@ void multiply_in_place(const Plan& plan, const Output& output, const Threads& th
   run_tasks(threads, parts * m.batches * ceil_div(m.columns, width), [&](TaskQueue& queue) {
     Packer packer(routines);
     Scratch x_memory, sum_memory;
-    const Index x_stride = spread_stride(4 * smaller(m.depth, kChunk)),
+    const Index x_stride = spread_stride(4 * smaller(m.depth, kMatvecDepth)),
                 sum_stride = spread_stride(4 * width);
     const Rows x = {x_memory.reserve(m.rows * x_stride), x_stride};
     const Rows sums = {sum_memory.reserve(m.rows * sum_stride), sum_stride};
@@ -196,13 +196,13 @@ void multiply_in_place(const Plan& plan, const Output& output, const Threads& th
       const Index end = m.depth * (part + 1) / parts;
       std::memset(sums.data, 0, m.rows * sum_stride);
       for (Index term = 0; term < m.terms; ++term) {
-        for (Index k = m.depth * part / parts; k < end; k += kChunk) {
-          const Index depth = smaller(end - k, kChunk);
+        for (Index k = m.depth * part / parts; k < end; k += kMatvecDepth) {
+          const Index depth = smaller(end - k, kMatvecDepth);
           const Index bytes = depth * size_of(x_type);
           for (Index i = 0; i < m.rows; ++i)
             std::memset(x[i] + bytes, 0, round_up(bytes, kMaxVectorBytes) - bytes);
           packer.gather(x, x_type, m.a(batch, term).at(0, k), m.rows, depth);
-          add_products(routines, {x, sums, m.b(batch, term).at(k, n.first), m.rows, depth, n.size(),
+          add_products(plan.isa, {x, sums, m.b(batch, term).at(k, n.first), m.rows, depth, n.size(),
                                   type == DType::kI32});
         }
       }

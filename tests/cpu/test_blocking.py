@@ -139,3 +139,17 @@ def test_products_with_quantized_weights(native, rows, a_type):
         return xdnn.matmul(a, b, bias), xdnn.matmul(a, b_t, bias, transpose_b=True)
 
     native.check(products, (a, b, bias), [oracle.dequantize(a) @ oracle.dequantize(b) + bias] * 2)
+
+
+@pytest.mark.parametrize(
+    "types", [(I8, I8), (I8, U8), (U8, I8), (F32, F32)], ids="{0[0]}-{0[1]}".format
+)
+@pytest.mark.parametrize("sizes", [(1, 4199, 277), (7, 2051, 1100), (4, 13, 5)], ids=str)
+def test_few_rows_read_the_matrix_in_place(isa, sizes, types):
+    check_products(isa, *sizes, *types)
+
+
+def test_few_symmetric_rows_by_weights_with_zero_points(isa):
+    a = xdnn.Quantized(random((6, 301), I8), np.float32(0.5))
+    b = xdnn.Quantized(random((301, 70), I8), random((1, 70)), random((1, 70), I8))
+    isa.check(xdnn.matmul, (a, b), oracle.dequantize(a) @ oracle.dequantize(b))

@@ -42,6 +42,24 @@ def test_auto_leaves_only_tiny_operations_to_xla():
         )
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="these are the rules for a processor")
+@pytest.mark.parametrize(
+    ("a", "b", "dtype", "backend"),
+    [
+        ((8, 256), (256, 256), "float32", "xla"),
+        ((64, 512), (512, 512), "float32", "native"),
+        ((1, 1024), (1024, 1024), "float32", "xla"),
+        ((1, 1024), (1024, 1024), "bfloat16", "native"),
+        ((8, 64), (64, 64), "int8", "native"),
+        ((4096, 1), (1, 4096), "float32", "xla"),
+    ],
+)
+def test_auto_takes_a_matmul_sooner_where_xla_is_slow(a, b, dtype, backend):
+    with xdnn.use_backend("auto"):
+        (record,) = xdnn.explain(xdnn.matmul)(*(jax.ShapeDtypeStruct(x, dtype) for x in (a, b)))
+    assert record.backend == backend
+
+
 @pytest.mark.parametrize("name", ["sycl", "onednn"])
 def test_a_backend_that_is_not_built_raises_with_the_command_that_builds_it(name):
     script = """

@@ -146,7 +146,7 @@ struct Sums {
   const std::int32_t* column_sums = nullptr;
 };
 
-inline constexpr Index kMatvecRows = 4;
+inline constexpr Index kMatvecRows = 4, kByteMatvecRows = 8, kMatvecDepth = 4096;
 
 // sums[m, n] += x[m, k] * w[k, n], with w converted as it is read in place. One of w's strides is
 // 1. x and sums are f32, or int16 and int32 if `integers`; their rows are padded to
@@ -157,6 +157,10 @@ struct Matvec {
   Index rows, depth, columns;
   bool integers;
 };
+
+// A quicker way for integers, which declines unless x fits int8. The rows of the sums are padded to
+// kMaxVectorBytes columns.
+using ByteMatvec = bool(const Matvec&);
 
 // B's columns are gathered in pieces of this size.
 inline constexpr Index kGranuleBytes = 32;
@@ -193,6 +197,7 @@ struct KernelSet {
   const Microkernel* microkernels;
   Index microkernel_count;
   const Routines* routines = nullptr;
+  ByteMatvec* byte_matvec = nullptr;
 };
 
 extern const KernelSet kPortableKernels, kAvx2Kernels, kAvx512Kernels, kVnniKernels, kBf16Kernels,

@@ -74,20 +74,21 @@ XDNN_INLINE void add_integer_rows(const Matvec& m, Index k) {
 }
 
 // For contiguous columns of w: adds four dot products to each row of sums.
-template <DType Type, int RowCount>
-XDNN_INLINE void add_integer_dots(const Matvec& m, Index column) {
+template <class Arithmetic, int RowCount, class LoadWeights>
+XDNN_INLINE void add_dots(const Matvec& m, Index column, LoadWeights load_weights) {
+  constexpr Index kSize = size_of(Arithmetic::kA);
   Words sums[RowCount][4] = {};
   const Byte* w[4];
   for (int n = 0; n < 4; ++n) w[n] = m.w.at(0, smaller(column + n, m.columns - 1)).data;
-  for_vectors<kShortLanes>(m.depth, [&](Index k, auto count) {
+  for_vectors<kVectorBytes / kSize>(m.depth, [&](Index k, auto count) {
     XDNN_UNROLL
     for (int n = 0; n < 4; ++n) {
       read_ahead(w[n] + k, 4 * m.w.column_stride);
-      const Words weights = Words(load_shorts<Type>(w[n] + k, count));
+      const Words weights = load_weights(w[n] + k, count);
       XDNN_UNROLL
       for (int row = 0; row < RowCount; ++row) {
-        sums[row][n] =
-            I16Arithmetic::add_product(sums[row][n], load<Words>(m.x[row] + 2 * k), weights);
+        const Words x = load<Words>(m.x[row] + k * kSize);
+        sums[row][n] = Arithmetic::add_product(sums[row][n], weights, x);
       }
     }
   });
@@ -98,13 +99,13 @@ XDNN_INLINE void add_integer_dots(const Matvec& m, Index column) {
   }
 }
 
-// A column's zero point is the same throughout its sum.
-inline void subtract_zero_points(const Matvec& m) {
+// A column's zero point is the same throughout its sum. `shift` was added to the weights.
+inline void subtract_zero_points(const Matvec& m, std::uint32_t shift = 0) {
   for (Index row = 0; row < m.rows; ++row) {
     std::uint32_t total = 0;
     for (Index k = 0; k < m.depth; ++k) total += load<std::int16_t>(m.x[row] + 2 * k);
     for_vectors<kWordLanes>(m.columns, [&](Index n, Index count) {
-      const Words zeros = Words(load_zeros<std::int32_t>(m.w.at(0, n), count));
+      const Words zeros = Words(load_zeros<std::int32_t>(m.w.at(0, n), count)) + shift;
       store(m.sums[row] + 4 * n, load<Words>(m.sums[row] + 4 * n) - total * zeros);
     });
   }
@@ -113,7 +114,10 @@ inline void subtract_zero_points(const Matvec& m) {
 template <DType Type, int RowCount>
 [[gnu::flatten, gnu::noinline]] void integer_matvec_rows(const Matvec m) {
   if (m.w.column_stride != 1) {
-    for (Index n = 0; n < m.columns; n += 4) add_integer_dots<Type, RowCount>(m, n);
+    const auto widened = [](const Byte* from, Index count) {
+      return Words(load_shorts<Type>(from, count));
+    };
+    for (Index n = 0; n < m.columns; n += 4) add_dots<I16Arithmetic, RowCount>(m, n, widened);
     return;
   }
   constexpr int kDepth = RowCount == 1 ? 4 : 16;
@@ -122,7 +126,7 @@ template <DType Type, int RowCount>
   for (; k < m.depth; ++k) add_integer_rows<Type, RowCount, 1>(m, k);
 }
 
-void integer_matvec(const Matvec& m) {
+inline void integer_matvec(const Matvec& m) {
   with_constant<kMatvecRows>(m.rows, [&](auto rows) {
     (m.w.type == DType::kI8 ? integer_matvec_rows<DType::kI8, rows()>
                             : integer_matvec_rows<DType::kU8, rows()>)(m);

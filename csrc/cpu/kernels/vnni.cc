@@ -1,5 +1,5 @@
 // Integer microkernels for AVX-512 VNNI.
-#include "cpu/kernels/tiles.h"
+#include "cpu/kernels/byte_matvec.h"
 
 namespace xdnn::cpu {
 namespace {
@@ -27,6 +27,7 @@ constexpr Microkernel kMicrokernels[] = {
 
 }  // namespace
 
-const KernelSet kVnniKernels = {kMicrokernels, sizeof kMicrokernels / sizeof(Microkernel)};
+const KernelSet kVnniKernels = {kMicrokernels, sizeof kMicrokernels / sizeof(Microkernel), nullptr,
+                                byte_matvec<ByteArithmetic>};
 
 }  // namespace xdnn::cpu
