@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from benchmarks import bf16, common, fused, int8, layers, matmul, memory
+from benchmarks import bf16, common, fused, int8, layers, matmul, memory, scaling, small
 from jax_xpu_dnn.backends import sycl
 
 
@@ -19,10 +19,11 @@ def main() -> None:
         (int8.main, []),
         (fused.main, []),
         (matmul.main, peers),
+        (small.main, []),
     ]
     # A first call under SYCL also compiles kernels, whose memory would count.
     if sys.platform == "linux" and options.backend not in sycl.BACKENDS:
-        tables.append((memory.main, []))
+        tables += [(memory.main, []), (scaling.main, [])]
     for table, own in tables:
         try:
             table(shared + own)

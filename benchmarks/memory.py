@@ -6,32 +6,51 @@ import argparse
 import ctypes
 import multiprocessing
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
 from benchmarks import common, timing
-from benchmarks.layer import PASSES, Layer, Wanted, add_file_option, passes, read
+from benchmarks.layer import TRAINING, Layer, add_file_option, passes, read
 
-_MEGABYTE = 1 << 20
+
+def megabytes(count: int) -> str:
+    return f"{count / (1 << 20):.1f}"
 
 
 def _resident_bytes(field: str) -> int:
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def _extra_bytes(layer: Layer, wanted: Wanted, options: argparse.Namespace) -> int:
-    """The rise of the peak resident size in a fresh process's first call, less the result."""
-    operands = jax.block_until_ready(layer.operands(common.DTYPES[options.dtype]))
-    run = common.compiled(passes(layer.ours, wanted), *operands, backend=options.backend)
+def _peak_rise(prepare: Callable[..., timing.Run], *arguments: Any) -> int:
+    run = prepare(*arguments)
+    jax.block_until_ready(jax.live_arrays())
     # Freed memory that the allocator still holds would hide the call's own.
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = _resident_bytes("VmRSS")
-    (result,) = jax.block_until_ready(run())
-    return max(_resident_bytes("VmHWM") - before - result.nbytes, 0)
+    results = jax.tree.leaves(jax.block_until_ready(run()))
+    return max(_resident_bytes("VmHWM") - before - sum(result.nbytes for result in results), 0)
+
+
+def first_call_bytes(prepare: Callable[..., timing.Run], *arguments: Any) -> int:
+    """The rise of a new process's peak resident size in `prepare(...)()`, less the result."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(_peak_rise, (prepare, *arguments))
+
+
+def _prepare(layer: Layer, options: argparse.Namespace, stock: bool) -> timing.Run:
+    step = passes(layer.stock if stock else layer.ours, TRAINING)
+    operands = layer.operands(common.DTYPES[options.dtype])
+    return common.compiled(step, *operands, backend=options.backend)
+
+
+def extra_bytes(layer: Layer, options: argparse.Namespace, *, stock: bool = False) -> int:
+    """Of forward plus both gradients."""
+    return first_call_bytes(_prepare, layer, options, stock)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -40,15 +59,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--dtype", choices=common.DTYPES, default="f32")
     options = parser.parse_args(argv)
     layers = read(options)
-    common.heading(f"Extra memory of each pass, {options.dtype}, in megabytes", options)
-    header = ["layer", "x, w and y", *PASSES, "most / operands"]
-    table = timing.Table(header, (layer.name for layer in layers))
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        for layer in layers:
-            size = layer.elements * np.dtype(common.DTYPES[options.dtype]).itemsize
-            extra = [pool.apply(_extra_bytes, (layer, own, options)) for own in PASSES.values()]
-            cells = (f"{n / _MEGABYTE:.1f}" for n in (size, *extra))
-            table.row(layer.name, *cells, f"{max(extra) / size:.2f}")
+    title = f"Extra memory of forward plus both gradients, {options.dtype}, in megabytes"
+    common.heading(title, options)
+    table = timing.Table(["layer", "x, w and y", "ours", "JAX"], (layer.name for layer in layers))
+    for layer in layers:
+        size = layer.elements * np.dtype(common.DTYPES[options.dtype]).itemsize
+        extra = [extra_bytes(layer, options, stock=stock) for stock in (False, True)]
+        table.row(layer.name, *map(megabytes, (size, *extra)))
 
 
 if __name__ == "__main__":

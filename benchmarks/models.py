@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import jax_xpu_dnn as xdnn
-from benchmarks import equinox_resnet, timing, torch_models
+from benchmarks import equinox_resnet, memory, timing, torch_models
 from examples import models
 
 EQUINOX = "ResNet-18, Equinox"
@@ -34,6 +34,23 @@ def _equinox_contenders(images, labels):
         "equinox, ours": functools.partial(xdnn.accelerate(step), *args),
         "equinox, jax": functools.partial(eqx.filter_jit(step), *args),
     }
+
+
+def _compiled_step(model, transformation, images, labels):
+    args = models.seeded_variables(model), jnp.asarray(images), jnp.asarray(labels)
+    step = transformation(models.training_step(model))
+    return functools.partial(jax.jit(step).lower(*args).compile(), *args)
+
+
+def _print_memory(images, labels):
+    print("\nMegabytes at the peak of a step, beyond its arguments and results.\n")
+    table = timing.Table(["model", "accelerate", "stock JAX"], [EQUINOX])
+    for name, model in (("ResNet-18", models.ResNet18()), ("MobileNetV2", models.MobileNetV2())):
+        peaks = (
+            memory.first_call_bytes(_compiled_step, model, transformation, images, labels)
+            for transformation in (xdnn.accelerate, jax.jit)
+        )
+        table.row(f"{name}, Flax", *map(memory.megabytes, peaks))
 
 
 def main():
@@ -68,6 +85,7 @@ def main():
 
     ratio = resnet["equinox, ours"] / resnet["ours"]
     print(f"\nThe channels-first Equinox ResNet takes {ratio:.2f} times the Flax one's time.")
+    _print_memory(*data)
 
 
 if __name__ == "__main__":

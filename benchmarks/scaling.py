@@ -1,0 +1,54 @@
+"""How our time and memory grow with ten times the batch, and with ten times the image area."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from benchmarks import common, memory, timing
+from benchmarks.layer import TRAINING, Layer, add_file_option, passes, read
+
+_FACTOR = 10
+
+
+def _enlarged(layer: Layer) -> dict[str, Layer]:
+    per_axis = _FACTOR ** (1 / len(layer.spatial))
+    spatial = tuple(round(size * per_axis) for size in layer.spatial)
+    return {
+        "as listed": layer,
+        "batch": dataclasses.replace(layer, batch=_FACTOR * layer.batch),
+        "area": dataclasses.replace(layer, spatial=spatial),
+    }
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = common.parser(__doc__, peers=False)
+    add_file_option(parser)
+    parser.add_argument("--dtype", choices=common.DTYPES, default="f32")
+    options = parser.parse_args(argv)
+    layers = read(options)
+    common.heading(f"Forward plus both gradients at ten times the work, {options.dtype}", options)
+    print("Time per operation over that of the listed size; extra memory in megabytes.\n")
+    header = ["layer", "time, batch", "time, area", "memory", "memory, batch", "memory, area"]
+    table = timing.Table(header, (layer.name for layer in layers))
+    ratios = {"batch": {}, "area": {}}
+    for layer in layers:
+        sizes, step = _enlarged(layer), passes(layer.ours, TRAINING)
+        extra = [memory.extra_bytes(each, options) for each in sizes.values()]
+        dtype = common.DTYPES[options.dtype]
+        runs = {
+            name: common.compiled(step, *each.operands(dtype), backend=options.backend)
+            for name, each in sizes.items()
+        }
+        times = timing.measure(runs, options.seconds / 2)
+        rates = {name: times[name] / each.operations for name, each in sizes.items()}
+        for name, own in ratios.items():
+            own[layer.name] = rates[name] / rates["as listed"]
+        cells = (f"{own[layer.name]:.2f}" for own in ratios.values())
+        table.row(layer.name, *cells, *map(memory.megabytes, extra))
+    for name, own in ratios.items():
+        timing.summary(f"Time per operation at ten times the {name}", own, worst=max)
+
+
+if __name__ == "__main__":
+    main()
