@@ -130,6 +130,10 @@ class Matmul:
         sizes = self.sizes(lhs, rhs)
         return tuple(sizes[label] for label in self.result)
 
+    def depth(self, lhs: Shape, rhs: Shape) -> int:
+        """The number of terms in each sum."""
+        return math.prod(n for label, n in self.sizes(lhs, rhs).items() if label not in self.result)
+
     def multiply_adds(self, lhs: Shape, rhs: Shape) -> int:
         return math.prod(self.sizes(lhs, rhs).values())
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -62,7 +61,7 @@ def left_to_xla(call: Call, operands: Sequence[Any]) -> str | None:
         return "the result's last axis is a batch axis, which our kernels do not vectorise"
     elif not problem.rhs and call.steps:  # As `accelerate` writes a normalization.
         fewest = 1 << 18
-    elif work == math.prod(problem.result_shape(lhs.shape, rhs.shape)):
+    elif problem.depth(lhs.shape, rhs.shape) == 1:
         return "it sums nothing, so XLA can fuse it with its neighbours"
     else:
         fewest = _fewest_for_matmul(problem, lhs, rhs)

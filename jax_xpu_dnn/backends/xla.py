@@ -182,8 +182,7 @@ def contract(
 def _may_overflow(call: Call, lhs: Shape, rhs: Shape) -> bool:
     problem = call.problem
     if isinstance(problem, Matmul):
-        sizes = problem.sizes(lhs, rhs)
-        terms = math.prod(size for label, size in sizes.items() if label not in problem.result)
+        terms = problem.depth(lhs, rhs)
     elif problem.kind is Pass.WEIGHTS:
         terms = math.prod(rhs[-problem.core_rank : -1])
     else:

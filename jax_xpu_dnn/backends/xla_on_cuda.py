@@ -21,6 +21,10 @@ def _transposed(
     return result
 
 
+# XLA counts the terms of some shorter sums twice.
+_SHORTEST_INT8_SUM = 64
+
+
 def _padding(problem: Convolution) -> list[tuple[int, int]]:
     """The same on both sides where that gives the same result: for anything else XLA copies x."""
     pads = []
@@ -82,12 +86,14 @@ def _may_round_sums(call: Call) -> bool:
 
 def _contract(call: Call, lhs: jax.Array, rhs: jax.Array, sum_type: np.dtype[Any]) -> jax.Array:
     problem = call.problem
-    if isinstance(problem, Matmul) and lhs.dtype == rhs.dtype == np.int8 and sum_type == np.int32:
-        return xla.multiply(problem, lhs, rhs, preferred_element_type=sum_type)  # As cuBLAS has it.
     if np.issubdtype(sum_type, np.integer):
         if isinstance(problem, Matmul):
-            return xla.contract(call, lhs, rhs, sum_type)
-        # cuDNN has no such convolution. In float64 the sums are exact.
+            if not (lhs.dtype == rhs.dtype == np.int8 and sum_type == np.int32):
+                return xla.contract(call, lhs, rhs, sum_type)
+            depth = problem.depth(lhs.shape, rhs.shape)
+            if isinstance(depth, int) and depth >= _SHORTEST_INT8_SUM:
+                return xla.multiply(problem, lhs, rhs, preferred_element_type=sum_type)
+        # In float64 the sums are exact. cuDNN has no convolution of integers.
         with jax.enable_x64(True):
             wide = _contract(call, lhs.astype(np.float64), rhs.astype(np.float64), np.dtype("f8"))
             return lax.round(wide).astype(np.int64).astype(sum_type)

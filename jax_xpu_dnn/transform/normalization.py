@@ -77,7 +77,8 @@ def _run(chain: Chain, layer: Call, x: jax.Array, *sources: jax.Array) -> jax.Ar
 def take_over(graph: Graph) -> Graph:
     if jax.default_backend() != "cpu" or (forward := _forward_part(graph)) is None:
         return graph
-    taken: set[int] = set()
+    # Their gradients compare the result with an operand, which XLA may round otherwise than we do.
+    taken = {id(eqn) for eqn in forward.eqns if eqn.primitive.name in ("max", "min")}
     ending_at: dict[int, tuple[Chain, Call]] = {}
     for eqn in reversed(forward.eqns):
         call = call_of(eqn)

@@ -106,3 +106,10 @@ def test_a_product_with_one_number(isa, shape, dtype):
     x, factor, row = args = randoms(shape, (), shape[-1:], dtype=dtype)
     expected = np.maximum(oracle.real(x) * oracle.real(factor) - oracle.real(row), 0)
     isa.check(xdnn.accelerate(function), args, expected, dtype=dtype)
+
+
+def test_short_integer_sums(backend):
+    depths = (1, 3, 8, 16, 17, 31, 32, 48, 63, 64, 65, 100)
+    pairs = [randoms((50, depth), (depth, 36), dtype=I8) for depth in depths]
+    expected = [oracle.real(a) @ oracle.real(b) for a, b in pairs]
+    backend.check(lambda pairs: [xdnn.matmul(*pair) for pair in pairs], (pairs,), expected)
