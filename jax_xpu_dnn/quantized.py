@@ -41,6 +41,8 @@ def expand(name: str, parameter: jax.Array, shape: Shape) -> jax.Array:
     parameter = align(name, parameter, shape)
     for axis, size in enumerate(shape):
         if parameter.shape[axis] not in (1, size):
+            if jnp.issubdtype(parameter.dtype, jnp.floating):  # So that its gradient rounds once.
+                parameter = parameter.astype(jnp.promote_types(parameter.dtype, jnp.float32))
             parameter = jnp.repeat(parameter, size // parameter.shape[axis], axis)
     return parameter
 

@@ -236,3 +236,13 @@ def test_rounding_refuses_derivatives_until_they_are_stopped(rounding, wrap):
             jax.grad(wrap(lambda v: rounding(v).dequantize().sum()))(v)
         stopped = wrap(lambda v: v @ rounding(jax.lax.stop_gradient(v)).dequantize())
         assert jax.grad(stopped)(v).tolist() == [1, 2]
+
+
+def test_the_gradient_of_a_block_scale_rounds_once(backend):
+    a, values, cotangent = random((9, 5)), random((5, 64), I8), random((9, 64), seed=1)
+
+    def gradient(scale):
+        return jax.vjp(lambda s: xdnn.matmul(a, xdnn.Quantized(values, s)), scale)[1](cotangent)[0]
+
+    terms = oracle.real(a) @ oracle.real(values) * cotangent
+    backend.check(gradient, (np.ones((1, 8), BF16),), terms.reshape(9, 8, 8).sum((0, 2))[None])
