@@ -1,5 +1,6 @@
 """The first seeds of the fuzzer, and that it would notice a fault."""
 
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -12,6 +13,8 @@ CASES = {"native": 150, "xla": 15, "auto": 10, "sycl": 4, "onednn": 4}
 
 
 def _check(backend, part):
+    if backend.name in ("xla", "auto") and jax.default_backend() != "cpu":
+        pytest.skip("needs a processor: on a GPU, XLA is looser with 16-bit products and with NaN")
     count = CASES[backend.name] // (
         5 if backend.name == "native" and backend.has_gpu_kernels else 1
     )

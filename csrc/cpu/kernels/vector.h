@@ -110,7 +110,7 @@ XDNN_INLINE V load_first(const void* from, Index bytes) {
   }
 #endif
   Byte padded[kVectorBytes] = {};
-  copy_few(padded, from, bytes);
+  std::memcpy(padded, from, bytes);
   return load<V>(padded);
 #endif
 }
