@@ -15,7 +15,7 @@ from jax_xpu_dnn.backends import selection
 from jax_xpu_dnn.ops import drop_ins, lax_forms
 from jax_xpu_dnn.problem import Call
 from jax_xpu_dnn.transform import gradient_forms
-from jax_xpu_dnn.transform.graph import Builder, Graph, aval
+from jax_xpu_dnn.transform.graph import Graph, Replacements, aval, rebuild
 
 DROP_INS: dict[str, Callable[..., jax.Array]] = {
     "conv_general_dilated": drop_ins.conv_general_dilated,
@@ -51,17 +51,13 @@ def _with_type(wanted: Any, function: Callable[..., jax.Array], *operands: Any) 
 
 
 def replace(graph: Graph) -> Graph:
-    builder = Builder(graph)
-    for eqn in graph.eqns:
-        name = eqn.primitive.name
-        if name not in DROP_INS:
-            builder.keep(eqn)
-        elif reason := why_lax_keeps(eqn):
+    replacements: Replacements = {}
+    for eqn in (eqn for eqn in graph.eqns if eqn.primitive.name in DROP_INS):
+        if reason := why_lax_keeps(eqn):
             selection.require_fallback(reason)
-            builder.keep(eqn)
-        else:
-            plain = functools.partial(DROP_INS[name], **eqn.params), eqn.invars
-            function, operands = gradient_forms.recognise(graph, eqn) or plain
-            typed = functools.partial(_with_type, aval(eqn.outvars[0]), function)
-            builder.replace(eqn, typed, operands)
-    return builder.finish()
+            continue
+        plain = functools.partial(DROP_INS[eqn.primitive.name], **eqn.params), eqn.invars
+        function, operands = gradient_forms.recognise(graph, eqn) or plain
+        typed = functools.partial(_with_type, aval(eqn.outvars[0]), function)
+        replacements[id(eqn)] = typed, operands
+    return rebuild(graph, replacements)

@@ -12,7 +12,7 @@ from jax_xpu_dnn.problem import FLOAT_TYPES, Call, Convolution, Matmul, Pass, ac
 from jax_xpu_dnn.transform import axes, chains
 from jax_xpu_dnn.transform.chains import Chain
 from jax_xpu_dnn.transform.contractions import call_of
-from jax_xpu_dnn.transform.graph import Builder, Graph
+from jax_xpu_dnn.transform.graph import Graph, Replacements, rebuild
 
 
 def _takes_steps(call: Call) -> bool:
@@ -43,7 +43,7 @@ def _run(chain: Chain, call: Call, *values: jax.Array) -> jax.Array:
 def fuse(graph: Graph, *, with_steps: bool) -> Graph:
     """Without `with_steps`, it only folds transposes into the results of matmuls."""
     taken: set[int] = set()
-    ending_at: dict[int, tuple[Chain, Call]] = {}
+    replacements: Replacements = {}
     # Last first: of two contractions that meet in a sum, the earlier has then been stored anyway.
     for eqn in reversed(graph.eqns):
         call = call_of(eqn)
@@ -53,16 +53,7 @@ def fuse(graph: Graph, *, with_steps: bool) -> Graph:
         chain = chains.longest(graph, Chain.of(eqn), taken, room)
         if chain.steps or (len(chain.eqns) > 1 and isinstance(call.problem, Matmul)):
             taken.update(map(id, chain.eqns))
-            ending_at[id(chain.eqns[-1])] = chain, call
-
-    # A fused call stands where its last equation stood, so that all its operands exist. The
-    # equations that it absorbed are then dead.
-    builder = Builder(graph)
-    for eqn in graph.eqns:
-        if id(eqn) not in ending_at:
-            builder.keep(eqn)
-            continue
-        chain, call = ending_at[id(eqn)]
-        operands = [*chain.eqns[0].invars, *chain.sources]
-        builder.replace(eqn, functools.partial(_run, chain, call), operands)
-    return builder.finish()
+            # The call stands where its last equation stood, so that all its operands exist.
+            run = functools.partial(_run, chain, call)
+            replacements[id(chain.eqns[-1])] = run, [*eqn.invars, *chain.sources]
+    return rebuild(graph, replacements)

@@ -127,6 +127,20 @@ class Builder:
         return Graph(self._source.inputs, self._constants, self._eqns, []).computing(outputs)
 
 
+# For the id of an equation, the function that takes its place and that function's operands.
+Replacements = dict[int, tuple[Callable[..., jax.Array], Sequence[Atom]]]
+
+
+def rebuild(graph: Graph, replacements: Replacements) -> Graph:
+    builder = Builder(graph)
+    for eqn in graph.eqns:
+        if id(eqn) in replacements:
+            builder.replace(eqn, *replacements[id(eqn)])
+        else:
+            builder.keep(eqn)
+    return builder.finish()
+
+
 def aval(atom: Atom) -> Any:
     return atom.aval
 

@@ -20,7 +20,7 @@ from jax_xpu_dnn.problem import Call, Convolution, Matmul, Pass
 from jax_xpu_dnn.transform import axes, chains
 from jax_xpu_dnn.transform.chains import Chain
 from jax_xpu_dnn.transform.contractions import call_of
-from jax_xpu_dnn.transform.graph import Builder, Graph, aval
+from jax_xpu_dnn.transform.graph import Graph, Replacements, aval, rebuild
 
 _SCOPE = "jax_xpu_dnn_normalization"
 
@@ -79,7 +79,7 @@ def take_over(graph: Graph) -> Graph:
         return graph
     # Their gradients compare the result with an operand, which XLA may round otherwise than we do.
     taken = {id(eqn) for eqn in forward.eqns if eqn.primitive.name in ("max", "min")}
-    ending_at: dict[int, tuple[Chain, Call]] = {}
+    replacements: Replacements = {}
     for eqn in reversed(forward.eqns):
         call = call_of(eqn)
         if call and _is_large_layer(eqn, call) and (start := _centred(forward, eqn)):
@@ -87,14 +87,6 @@ def take_over(graph: Graph) -> Graph:
             # A lone subtraction is no normalization, and may be part of another chain.
             if len(chain.steps) > 1:
                 taken.update(map(id, chain.eqns))
-                ending_at[id(chain.eqns[-1])] = chain, call
-
-    builder = Builder(graph)
-    for eqn in graph.eqns:
-        if id(eqn) not in ending_at:
-            builder.keep(eqn)
-            continue
-        chain, call = ending_at[id(eqn)]
-        operands = [chain.eqns[0].outvars[0], *chain.sources]
-        builder.replace(eqn, functools.partial(_run, chain, call), operands)
-    return builder.finish()
+                run = functools.partial(_run, chain, call)
+                replacements[id(chain.eqns[-1])] = run, [eqn.outvars[0], *chain.sources]
+    return rebuild(graph, replacements)

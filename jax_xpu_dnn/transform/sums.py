@@ -21,7 +21,7 @@ from jax.extend.core import JaxprEqn
 
 from jax_xpu_dnn import compat
 from jax_xpu_dnn.transform import axes
-from jax_xpu_dnn.transform.graph import Atom, Builder, Graph, aval
+from jax_xpu_dnn.transform.graph import Atom, Graph, Replacements, aval, rebuild
 
 _WIDE_TYPES = (np.dtype(np.float32), np.dtype(np.float64))
 
@@ -130,13 +130,11 @@ def _is_gradient_sum(eqn: JaxprEqn) -> bool:
 def simplify(graph: Graph) -> Graph:
     if jax.default_backend() != "cpu":
         return graph
-    builder = Builder(graph)
+    replacements: Replacements = {}
     for eqn in graph.eqns:
         terms, inner = _factorize(graph, eqn) if _is_gradient_sum(eqn) else (_Terms(), [])
         sources = [statistic.source for statistic in terms.statistics]
         if any(aval(source).ndim for source in sources):
             operands = [*terms.arrays, *sources]
-            builder.replace(eqn, functools.partial(_sum, eqn, terms, inner), operands)
-        else:
-            builder.keep(eqn)
-    return builder.finish()
+            replacements[id(eqn)] = functools.partial(_sum, eqn, terms, inner), operands
+    return rebuild(graph, replacements)

@@ -138,7 +138,10 @@ void apply_steps(const Request& request, double relative, std::vector<Estimate>&
     for (std::size_t i = 0; i < sums.size(); ++i) {
       double a = kind.operands > 0 ? operands[0][i] : 0;
       if (quantized) a = (a - operands[2][i]) * operands[1][i];
-      sums[i] = through(kind, sums[i], a, kind.operands > 1 ? operands.back()[i] : 0, relative);
+      const double b = kind.operands > 1 ? operands.back()[i] : 0;
+      // The power may overflow f32 before a small factor would bring it back.
+      if (name == "pow" && std::abs(std::pow(sums[i].value, b)) > 1e30) sums[i] = {0, INFINITY};
+      sums[i] = through(kind, sums[i], a, b, relative);
     }
   }
 }
