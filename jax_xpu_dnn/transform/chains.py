@@ -110,6 +110,8 @@ def _with_step(graph: Graph, chain: Chain) -> Chain | None:
 def with_arithmetic(graph: Graph, chain: Chain, eqn: JaxprEqn) -> Chain | None:
     """`eqn` is a user of the chain's result."""
     value, name, result = chain.result, eqn.primitive.name, aval(eqn.outvars[0])
+    if name == "add_any" and not all(map(graph.producer, eqn.invars)):
+        return None  # A loop's running gradient, which XLA adds to in place and we cannot.
     first = eqn.invars[0] is value
     step = _COMMUTATIVE.get(name) or (first and _ORDERED.get(name))
     if not step or not _same_place(aval(value), result) or result.dtype != aval(value).dtype:

@@ -165,3 +165,10 @@ def test_weak_and_integer_types_stay():
 
     a = jnp.arange(16, dtype=np.int8).reshape(4, 4) * 7
     assert_same(xdnn.accelerate(products)(a, a), jax.jit(products)(a, a), tolerance=1e-7)
+
+
+def test_a_loop_adds_to_its_running_gradient_in_xla():
+    def loss(w, x):
+        return jax.lax.scan(lambda x, _: (jnp.sin(x @ w), None), x, length=3)[0].sum()
+
+    assert fused_steps(jax.grad(loss), *random((6, 6), (4, 6))) == [[], [], []]
