@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import ctypes
+import gc
 import multiprocessing
 import re
 from collections.abc import Callable, Sequence
@@ -28,6 +29,7 @@ def _resident_bytes(field: str) -> int:
 def _peak_rise(prepare: Callable[..., timing.Run], *arguments: Any) -> int:
     run = prepare(*arguments)
     jax.block_until_ready(jax.live_arrays())
+    gc.collect()  # Lets JAX release the host arrays that it has copied.
     # Freed memory that the allocator still holds would hide the call's own.
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
