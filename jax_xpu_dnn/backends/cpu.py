@@ -56,7 +56,7 @@ def left_to_xla(call: Call, operands: Sequence[Any]) -> str | None:
     if not isinstance(problem, Matmul):
         has_bytes = lhs.dtype in BYTE_TYPES or rhs.dtype in BYTE_TYPES
         is_slow = problem.groups > 1 or has_bytes or lhs.size >= 1 << 11
-        fewest = 1 << 8 if is_slow else 1 << 16
+        fewest = 1 << 10 if is_slow else 1 << 16
     elif problem.result and all(problem.result[-1] in own for own in (problem.lhs, problem.rhs)):
         return "the result's last axis is a batch axis, which our kernels do not vectorise"
     elif not problem.rhs and call.steps:  # As `accelerate` writes a normalization.
