@@ -102,13 +102,6 @@ XDNN_INLINE V load_first(const void* from, Index bytes) {
   const __m512i wide = _mm512_maskz_loadu_epi8((std::uint64_t{1} << bytes) - 1, from);
   return load<V>(&wide);
 #else
-#ifdef __AVX2__
-  if (bytes % 4 == 0) {
-    const Ints wanted = Ints{0, 4, 8, 12, 16, 20, 24, 28} < std::int32_t(bytes);
-    const __m256i words = _mm256_maskload_epi32(static_cast<const int*>(from), __m256i(wanted));
-    return load<V>(&words);
-  }
-#endif
   Byte padded[kVectorBytes] = {};
   std::memcpy(padded, from, bytes);
   return load<V>(padded);
