@@ -10,7 +10,7 @@ import jax
 
 import jax_xpu_dnn as xdnn
 from benchmarks import common, timing
-from benchmarks.layer import Layer, add_file_option, read
+from benchmarks.layer import Layer, parse_options, read
 
 
 def _times(layer: Layer, options: argparse.Namespace) -> dict[str, float]:
@@ -35,10 +35,7 @@ def _times(layer: Layer, options: argparse.Namespace) -> dict[str, float]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = common.parser(__doc__, peers=False)
-    add_file_option(parser)
-    parser.add_argument("--dtype", choices=common.DTYPES, default="f32")
-    options = parser.parse_args(argv)
+    options = parse_options(__doc__, argv)
     layers = read(options)
     title = f"Forward with bias, residual and ReLU, {options.dtype}, in milliseconds"
     common.heading(title, options)

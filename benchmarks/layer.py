@@ -6,7 +6,7 @@ import argparse
 import csv
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -107,6 +107,14 @@ class Layer:
 def add_file_option(parser: argparse.ArgumentParser) -> None:
     default = Path(__file__).with_name("layers-cpu.csv")
     parser.add_argument("--file", type=Path, default=default, help="the table of layers")
+
+
+def parse_options(description: str | None, argv: Sequence[str] | None) -> argparse.Namespace:
+    """For a table of layers in one type, without a choice of peers."""
+    parser = common.parser(description, peers=False)
+    add_file_option(parser)
+    parser.add_argument("--dtype", choices=common.DTYPES, default="f32")
+    return parser.parse_args(argv)
 
 
 def read(options: argparse.Namespace, keep: Callable[[Layer], bool] | None = None) -> list[Layer]:

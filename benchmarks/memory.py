@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from benchmarks import common, timing
-from benchmarks.layer import TRAINING, Layer, add_file_option, passes, read
+from benchmarks.layer import TRAINING, Layer, parse_options, passes, read
 
 
 def megabytes(count: int) -> str:
@@ -56,10 +56,7 @@ def extra_bytes(layer: Layer, options: argparse.Namespace, *, stock: bool = Fals
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = common.parser(__doc__, peers=False)
-    add_file_option(parser)
-    parser.add_argument("--dtype", choices=common.DTYPES, default="f32")
-    options = parser.parse_args(argv)
+    options = parse_options(__doc__, argv)
     layers = read(options)
     title = f"Extra memory of forward plus both gradients, {options.dtype}, in megabytes"
     common.heading(title, options)

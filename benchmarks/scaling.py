@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from benchmarks import common, memory, timing
-from benchmarks.layer import TRAINING, Layer, add_file_option, passes, read
+from benchmarks.layer import TRAINING, Layer, parse_options, passes, read
 
 _FACTOR = 10
 
@@ -22,10 +22,7 @@ def _enlarged(layer: Layer) -> dict[str, Layer]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = common.parser(__doc__, peers=False)
-    add_file_option(parser)
-    parser.add_argument("--dtype", choices=common.DTYPES, default="f32")
-    options = parser.parse_args(argv)
+    options = parse_options(__doc__, argv)
     layers = read(options)
     common.heading(f"Forward plus both gradients at ten times the work, {options.dtype}", options)
     print("Time per operation over that of the listed size; extra memory in megabytes.\n")
