@@ -20,6 +20,12 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only on 
 IMAGES, WEIGHTS = (2, 96, 80, 19), (1, 1, 19, 19)
 
 
+@pytest.fixture(autouse=True)
+def our_kernels():
+    with xdnn.use_backend("native"):
+        yield
+
+
 def normalize(x, scale, over):
     mean = x.mean(over, keepdims=True)
     variance = jnp.square(x).mean(over, keepdims=True) - mean**2
