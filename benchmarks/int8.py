@@ -1,4 +1,4 @@
-"""Forward passes of the dense layers in int8, against our direct f32."""
+"""Forward passes of the dense layers in int8, against our f32."""
 
 from __future__ import annotations
 
@@ -19,8 +19,7 @@ def _times(layer: Layer, options: argparse.Namespace) -> dict[str, float]:
     x = xdnn.quantize(jnp.maximum(x, 0), jnp.uint8)
     w = xdnn.quantize(w, axis=-2 if layer.transposed else -1)
     compiled = functools.partial(common.compiled, backend=options.backend)
-    direct = functools.partial(layer.ours, precision="highest")
-    f32 = compiled(direct, x.dequantize(), w.dequantize())
+    f32 = compiled(layer.ours, x.dequantize(), w.dequantize())
     expected = xdnn.quantize(f32())
     int8 = compiled(
         lambda x, w, scale: layer.ours(x, w, out_dtype=jnp.int8, out_scale=scale).values,
@@ -37,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add_file_option(parser)
     options = parser.parse_args(argv)
     layers = read(options, lambda layer: layer.groups == 1)
-    common.heading('Forward, int8 against f32 at precision="highest", in milliseconds', options)
+    common.heading("Forward, int8 against f32, in milliseconds", options)
     table = timing.Table(["layer", "int8", "f32", "speed-up", "GOP/s"], (x.name for x in layers))
     ratios = {}
     for layer in layers:

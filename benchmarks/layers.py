@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 
+import jax_xpu_dnn as xdnn
 from benchmarks import common, timing
 from benchmarks.layer import (
     PASSES,
@@ -23,17 +25,22 @@ from benchmarks.layer import (
 def _times(layer: Layer, wanted: Wanted, options: argparse.Namespace) -> dict[str, float]:
     dtype = common.DTYPES[options.dtype]
     operands = layer.operands(dtype)
-    runs = {"ours": common.compiled(passes(layer.ours, wanted), *operands, backend=options.backend)}
+    ours = functools.partial(common.compiled, passes(layer.ours, wanted), backend=options.backend)
+    runs = {"ours": ours(*operands)}
+    if options.fast_math:
+        with xdnn.fast_math():
+            runs["fast_math"] = ours(*operands)
     if "jax" in options.peers:
         runs["jax"] = common.compiled(passes(layer.stock, wanted), *operands)
     if "torch" in options.peers:
         runs["torch"] = in_torch(layer, operands, wanted)
     names = [name for name, keep in zip(PASSES, wanted, strict=True) if keep]
-    for peer in options.peers:
-        for name, ours, theirs in zip(names, runs["ours"](), runs[peer](), strict=True):
-            what = f"{layer.name}, {name}, against {peer}"
-            common.check_agreement(what, ours, theirs, common.tolerance(dtype))
-    return timing.measure(runs, options.seconds, warm=bool(options.peers))
+    _, *others = runs
+    for other in others:
+        for name, own, theirs in zip(names, runs["ours"](), runs[other](), strict=True):
+            what = f"{layer.name}, {name}, against {other}"
+            common.check_agreement(what, own, theirs, common.tolerance(dtype))
+    return timing.measure(runs, options.seconds, warm=bool(others))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -41,6 +48,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add_file_option(parser)
     parser.add_argument("--dtype", choices=common.DTYPES, default="f32")
     parser.add_argument("--passes", action="store_true", help="time each pass alone instead")
+    parser.add_argument("--fast-math", action="store_true", help="also time ours under fast_math")
     options = parser.parse_args(argv)
     dtype = common.DTYPES[options.dtype]
     parts = {f" {name}": own for name, own in PASSES.items()} if options.passes else {"": TRAINING}
@@ -51,20 +59,29 @@ def main(argv: Sequence[str] | None = None) -> None:
     ceilings = common.Ceilings.measure(dtype, options)
     peers = [common.PEERS[peer] for peer in options.peers]
     header = ["layer", "ours", *peers, *["speed-up"] * bool(peers), "floor", "ours / floor"]
+    header += ["fast_math", "its speed-up"] * options.fast_math
     table = timing.Table(header, rows)
-    ratios, distances = {}, {}
+    ratios, distances, fast_ratios = {}, {}, {}
     for name, (layer, wanted) in rows.items():
         times = _times(layer, wanted, options)
         cells = [timing.milliseconds(times[who]) for who in ("ours", *options.peers)]
+        baseline = min((times[peer] for peer in options.peers), default=times["ours"])
         if peers:
-            ratios[name] = min(times[peer] for peer in options.peers) / times["ours"]
+            ratios[name] = baseline / times["ours"]
             cells.append(f"{ratios[name]:.2f}")
         moved_bytes = layer.elements * np.dtype(dtype).itemsize
         floor = sum(wanted) * ceilings.floor(layer.operations, moved_bytes)
         distances[name] = times["ours"] / floor
-        table.row(name, *cells, timing.milliseconds(floor), f"{distances[name]:.2f}")
+        cells += [timing.milliseconds(floor), f"{distances[name]:.2f}"]
+        if options.fast_math:
+            fast_ratios[name] = baseline / times["fast_math"]
+            cells += [timing.milliseconds(times["fast_math"]), f"{fast_ratios[name]:.2f}"]
+        table.row(name, *cells)
     if peers:
         timing.summary("Speed-up over the better peer", ratios)
+    if options.fast_math:
+        over = "the better peer" if peers else "our default"
+        timing.summary(f"Under fast_math, speed-up over {over}", fast_ratios)
     timing.summary("Time over the floor", distances, worst=max)
     print(ceilings)
 

@@ -8,7 +8,7 @@ import importlib as _importlib
 import types as _types
 
 from jax_xpu_dnn import compat as _compat  # noqa: F401 (First, since it refuses an old JAX.)
-from jax_xpu_dnn.backends.selection import use_backend
+from jax_xpu_dnn.backends.selection import fast_math, use_backend
 from jax_xpu_dnn.ops.convolution import (
     convolution,
     convolution_backward_data,
@@ -50,6 +50,7 @@ __all__ = [
     "dot_general",
     "dropout_mask",
     "explain",
+    "fast_math",
     "inner_product",
     "matmul",
     "nc4hw_to_nchw",

@@ -46,6 +46,7 @@ def main() -> None:
             "jax_xpu_dnn": jax_xpu_dnn.__version__,
             "jax": f"{jax.__version__} on {jax.default_backend()}",
             "default": selection.requested_backend(),
+            "fast_math": "on" if selection.requested_fast_math() else "off",
             "native": _native(),
             "cuda": _cuda(),
             "xla": "available",

@@ -35,6 +35,12 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def switch(name: str, text: str) -> bool:
+    """An environment variable that is on or off, in the spellings that JAX's own take."""
+    on, off = ("1", "true", "t", "yes", "y", "on"), ("0", "false", "f", "no", "n", "off")
+    return choice(name, text, on + off) in on
+
+
 def is_sequence(value: Any) -> bool:
     return isinstance(value, (list, tuple, range)) or getattr(value, "ndim", 0) > 0
 

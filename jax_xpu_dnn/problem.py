@@ -143,7 +143,7 @@ Problem = Convolution | Matmul
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """A primitive's parameters. The bilinear primitives have only the first four.
+    """A primitive's parameters. The bilinear primitives have only the first five.
 
     The operands are `lhs, rhs`; then, if `zero_points`, an int32 array for each, of its rank and
     constant over every sum; then the operands of `steps` in order, of the result's rank. All but
@@ -154,6 +154,7 @@ class Call:
     out_dtype: np.dtype[Any]
     backend: str
     precision: lax.Precision
+    fast_math: bool = False
     steps: tuple[Step, ...] = ()
     zero_points: bool = False
     keep_accumulator: bool = False  # Adds a second result: the sums before the epilogue.

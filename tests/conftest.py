@@ -106,6 +106,12 @@ def isa(request):
 
 
 @pytest.fixture
+def fast_math():
+    with xdnn.fast_math():
+        yield
+
+
+@pytest.fixture
 def x64():
     with jax.enable_x64(True):
         yield

@@ -51,7 +51,7 @@ struct Contraction {
   Array result;
   // With data: receives the sums as they were before the steps.
   Array accumulator;
-  // Forbids algorithms that trade accuracy for speed.
+  // Forbids all that trades accuracy for speed, even what XLA does by default, such as TF32.
   bool highest_precision = false;
 };
 
@@ -79,6 +79,8 @@ struct Convolution : Contraction {
   Index channels = 1, features = 1;  // Per group.
   // A problem with fewer axes has trivial ones first.
   std::array<SpatialAxis, kSpatialAxes> axes;
+  // Allows algorithms in which an output takes rounding errors from outside its window.
+  bool fast_math = false;
 };
 
 // Where one labelled axis lies in each array, or kAbsent. The result lacks the summed ones.

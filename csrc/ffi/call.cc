@@ -81,9 +81,13 @@ Array read_workspace(const Frame& frame) {
 }
 
 Convolution read_convolution(Pass pass, const Frame& frame) {
-  return decode_convolution(pass, read_call(frame), list(frame, "stride"), list(frame, "dilation"),
-                            list(frame, "padding"),
-                            attribute<std::int64_t>(frame.attributes, "groups"));
+  Convolution problem = decode_convolution(pass, read_call(frame), list(frame, "stride"),
+                                           list(frame, "dilation"), list(frame, "padding"),
+                                           attribute<std::int64_t>(frame.attributes, "groups"));
+  // The one optional attribute.
+  problem.fast_math =
+      frame.attributes.contains("fast_math") && attribute<bool>(frame.attributes, "fast_math");
+  return problem;
 }
 
 Matmul read_matmul(const Frame& frame) {

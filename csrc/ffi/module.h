@@ -44,10 +44,11 @@ template <class Name>
 void define_kernel_names(nb::module_& module, Name name) {
   module.def("convolution_kernel", [name](int pass, const Types& types, const List& stride,
                                           const List& dilation, const List& padding, Index groups,
-                                          bool highest_precision) {
+                                          bool highest_precision, bool fast_math) {
     Convolution problem =
         decode_convolution(Pass(pass), call_without_data(types), stride, dilation, padding, groups);
     problem.highest_precision = highest_precision;
+    problem.fast_math = fast_math;
     return name(problem);
   });
   module.def("matmul_kernel",

@@ -70,6 +70,7 @@ def lower(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], call: Call) ->
     inputs: Any = ctx.avals_in
     outputs: Any = ctx.avals_out
     attributes = ffi.attributes(call, outputs[0].ndim)
+    attributes.pop("fast_math", None)  # It changes no CUDA kernel, and so no size.
     description = [[(str(x.dtype), x.shape) for x in arrays] for arrays in (inputs, outputs)]
     description += [np.asarray(value).tolist() for value in attributes.values()]
     if isinstance(call.problem, Matmul):

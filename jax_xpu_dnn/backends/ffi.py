@@ -41,8 +41,9 @@ def kernel_name(extension: Any, call: Call, operands: Sequence[Any]) -> str:
     if isinstance(problem, Matmul):
         return str(extension.matmul_kernel(types, problem.lhs, problem.rhs, problem.result))
     geometry = problem.stride, problem.dilation, problem.padding, problem.groups
-    highest = call.precision == lax.Precision.HIGHEST
-    return str(extension.convolution_kernel([*Pass].index(problem.kind), types, *geometry, highest))
+    accuracy = call.precision == lax.Precision.HIGHEST, call.fast_math
+    kind = [*Pass].index(problem.kind)
+    return str(extension.convolution_kernel(kind, types, *geometry, *accuracy))
 
 
 def _integers(values: Sequence[int]) -> np.ndarray[Any, Any]:
@@ -78,6 +79,7 @@ def attributes(call: Call, result_rank: int) -> dict[str, Any]:
         "dilation": _integers(problem.dilation),
         "padding": _integers(problem.padding),
         "groups": np.int64(problem.groups),
+        **({"fast_math": True} if call.fast_math else {}),  # Absent means off.
     }
 
 

@@ -1,4 +1,4 @@
-"""The backend that users ask for, and what "auto" makes of it."""
+"""The backend and the algorithms that users ask for, and what "auto" makes of them."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ MAX_REACH = 1 << 40
 
 _DEFAULT = os.environ.get("JAX_XPU_DNN_BACKEND") or "auto"
 _requested = jax.make_user_context(default_value=None)
+_DEFAULT_FAST_MATH = os.environ.get("JAX_XPU_DNN_FAST_MATH") or "0"
+_fast_math = jax.make_user_context(default_value=None)
 
 
 def use_backend(name: str) -> contextlib.AbstractContextManager[None]:
@@ -37,6 +39,22 @@ def requested_backend() -> str:
     if name in sycl.BACKENDS and (error := sycl.load_error()):
         raise RuntimeError(f"backend={name!r} cannot run: {error}")
     return name
+
+
+def fast_math(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
+    """Allows Winograd's algorithm for the operations traced inside this `with` block.
+
+    It speeds up many 3x3 layers on the CPU, but an output then takes rounding errors from values
+    outside its window: sums that should be exactly zero, or equal, no longer are. The choice is
+    part of `jax.jit`'s cache key, and belongs to the calling thread.
+    """
+    return _fast_math(arguments.flag("enabled", enabled))  # type: ignore[no-any-return]
+
+
+def requested_fast_math() -> bool:
+    if _fast_math.value is None:
+        return arguments.switch("JAX_XPU_DNN_FAST_MATH", _DEFAULT_FAST_MATH)
+    return bool(_fast_math.value)
 
 
 def require_fallback(reason: str) -> None:

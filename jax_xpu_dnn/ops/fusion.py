@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_xpu_dnn import arguments, epilogue, philox, primitives, quantized
-from jax_xpu_dnn.backends.selection import requested_backend
+from jax_xpu_dnn.backends.selection import requested_backend, requested_fast_math
 from jax_xpu_dnn.epilogue import Step
 from jax_xpu_dnn.ops.geometry import inverse, permuted
 from jax_xpu_dnn.post_ops import Binary, Dropout, Eltwise, PostOp, PRelu, Sum, dropout_operands
@@ -256,6 +256,7 @@ def run(
         ),
         requested_backend(),
         arguments.precision(precision),
+        requested_fast_math(),
         steps=tuple(chain.steps),
         zero_points=bool(zero_points),
     )

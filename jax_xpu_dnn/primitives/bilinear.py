@@ -28,6 +28,7 @@ def _bind_local(call: Call, lhs: jax.Array, rhs: jax.Array) -> list[jax.Array]:
         out_dtype=call.out_dtype,
         backend=call.backend,
         precision=call.precision,
+        fast_math=call.fast_math,
     )
     return [result]
 

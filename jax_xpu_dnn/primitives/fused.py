@@ -50,7 +50,7 @@ def _unfused(call: Call, operands: Any, varied: Sequence[bool]) -> tuple[Call, l
     # A bf16 layer gets a bf16 cotangent, as in plain JAX, and so keeps its bf16 kernels.
     narrow = all(factor.dtype == call.out_dtype for factor in factors)
     out_dtype = call.out_dtype if narrow else real_type
-    return Call(call.problem, out_dtype, call.backend, call.precision), factors
+    return Call(call.problem, out_dtype, call.backend, call.precision, call.fast_math), factors
 
 
 def _accumulator_tangent(call: Call, primals: Any, tangents: Any) -> jax.Array | None:

@@ -68,7 +68,7 @@ def _centred(graph: Graph, layer: JaxprEqn) -> Chain | None:
 def _run(chain: Chain, layer: Call, x: jax.Array, *sources: jax.Array) -> jax.Array:
     labels = tuple(range(x.ndim))
     problem = Matmul(labels, (), labels)
-    call = Call(problem, layer.out_dtype, layer.backend, layer.precision, chain.steps)
+    call = Call(problem, layer.out_dtype, layer.backend, layer.precision, steps=chain.steps)
     operands = chain.step_operands(sources, x.dtype, labels)
     with jax.named_scope(_SCOPE):
         return axes.apply(primitives.bind(call, x, jnp.ones((), x.dtype), *operands), chain.move)

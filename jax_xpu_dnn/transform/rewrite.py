@@ -49,9 +49,10 @@ def _may_change(eqn: JaxprEqn) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Rewriter:
-    # Derivative rules are traced late, when the caller's `use_backend` block may have ended.
+    # Derivative rules are traced late, when the caller's `with` blocks may have ended.
     backend: str
     fuses: bool = True
+    fast_math: bool = dataclasses.field(default_factory=selection.requested_fast_math)
 
     def function(self, original: Callable[..., Any]) -> Callable[..., Any]:
         """The rewritten function. What is not an array, in or out, passes around the trace."""
@@ -61,7 +62,7 @@ class Rewriter:
             jaxpr, (result_skeleton, _) = jax.make_jaxpr(
                 lambda *traced: static.split(original(*skeleton.fill(traced))), return_shape=True
             )(*arrays)
-            with selection.use_backend(self.backend):
+            with selection.use_backend(self.backend), selection.fast_math(self.fast_math):
                 return result_skeleton.fill(self._run(jaxpr, *arrays))
 
         return rewritten

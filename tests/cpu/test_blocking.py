@@ -87,8 +87,8 @@ def test_layers_in_the_other_types(native, name, dtype):
 
 
 @pytest.mark.parametrize("name", [name for name in LAYERS if name.startswith("3x3")])
-def test_layers_at_highest_precision(native, name):
-    check_float_passes(native, LAYERS[name], precision="highest")
+def test_layers_under_fast_math(native, fast_math, name):
+    check_float_passes(native, LAYERS[name])
 
 
 @pytest.mark.parametrize("name", LAYERS)

@@ -33,7 +33,8 @@ LAYERS = (
 
 
 def every_kernel(layers, matrices):
-    passes = [three_passes(case)(*arrays) for case, arrays in zip(LAYERS, layers, strict=True)]
+    with xdnn.fast_math():
+        passes = [three_passes(case)(*arrays) for case, arrays in zip(LAYERS, layers, strict=True)]
     a, b = matrices
     return passes, xdnn.matmul(a, b, post_ops=["gelu"]), xdnn.matmul(a[:2], b)
 

@@ -15,6 +15,8 @@ from tests import oracle
 from tests.cases import Case, check_float_passes, expected_passes, three_passes
 from tests.harness import BF16, F16, F32, F64, I8, random, randoms, using_isa
 
+pytestmark = pytest.mark.usefixtures("fast_math")
+
 VECTOR_ISAS = pytest.mark.parametrize("isa", ["portable", "avx2", "avx512"], indirect=True)
 
 # Each case, with the transform that all three of its passes take.
@@ -96,6 +98,8 @@ def test_what_stays_direct(isa):
     kernels = kernel_names(isa, case, precision="highest") + kernel_names(isa, case, F64)
     with jax.default_matmul_precision("highest"):
         kernels += kernel_names(isa, case)
+    with xdnn.fast_math(False):
+        kernels += kernel_names(isa, case)
     for other in (
         Case(case.x, 64, stride=2),
         Case(case.x, 64, kernel=5),
@@ -104,7 +108,7 @@ def test_what_stays_direct(isa):
         Case((1, 3, 3, 512), 512),
     ):
         kernels += kernel_names(isa, other)
-    assert len(kernels) == 24
+    assert len(kernels) == 27
     assert not [kernel for kernel in kernels if "Winograd" in kernel]
 
 
@@ -249,6 +253,7 @@ print(digest.hexdigest())
 def test_the_same_bits_with_any_number_of_threads():
     def digest(threads):
         environment = os.environ | {"PJRT_NPROC": str(threads), "JAX_PLATFORMS": "cpu"}
+        environment["JAX_XPU_DNN_FAST_MATH"] = "1"
         root = Path(__file__).parents[2]
         return subprocess.check_output([sys.executable, "-c", DIGEST], env=environment, cwd=root)
 

@@ -111,7 +111,7 @@ def _run(programs, backend):
 def _judge(program, runs, backend):
     outcome = Outcome()
     kernels = [name for _, names in runs.values() for name in names]
-    winograd = any("Winograd" in name for name in kernels)
+    winograd = program.fast_math and any("Winograd" in name for name in kernels)
     program.layer.allow(winograd=winograd, tensor_cores=_platform() != "cpu")
     for name, (estimate, dtype) in program.expected().items():
         seen = set()

@@ -166,13 +166,17 @@ class Program:
         self.needs_x64 = F64 in self.layer.types
         # Zero points and keys are mostly constants, which spares XLA a kernel for each.
         folded = ("zero_point", "key") if rng.random() < 0.85 else ()
+        self.fast_math = rng.random() < 0.5
         self.arguments = {k: x for k, x in self._arrays.items() if not k.endswith(folded)}
 
     def function(self, arguments):
         def run(arguments):
             return self._function(self._arrays | arguments)
 
-        return (xdnn.accelerate(run) if "accelerate" in self.transformations else run)(arguments)
+        with xdnn.fast_math(self.fast_math):
+            return (xdnn.accelerate(run) if "accelerate" in self.transformations else run)(
+                arguments
+            )
 
     def expected(self):
         """An estimate and a type for each result."""
@@ -181,4 +185,5 @@ class Program:
 
     def __str__(self):
         arrays = ", ".join(f"{k}: {x.dtype}{list(x.shape)}" for k, x in self._arrays.items())
-        return f"{'+'.join(self.transformations) or 'jit'}: {self._function}; {arrays}"
+        how = "+".join(self.transformations) or "jit"
+        return f"{how}{' under fast_math' * self.fast_math}: {self._function}; {arrays}"

@@ -66,6 +66,7 @@ void break_call(Random& random, Request& request) {
       operands[random.between(0, 1)].type = random.of({kI32, kU32});
       break;
     case 6:
+      request.attributes.erase("fast_math");  // A call may lack it.
       request.attributes.erase(
           std::next(request.attributes.begin(), random.between(0, request.attributes.size() - 1)));
       break;

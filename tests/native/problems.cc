@@ -249,6 +249,7 @@ Request random_problem(Random& random, Index work) {
   request.attributes["steps"] = std::string();
   request.attributes["index_strides"] = List();
   request.attributes["highest_precision"] = random.one_in(6);
+  if (!matmul && !random.one_in(3)) request.attributes["fast_math"] = !random.one_in(6);
   add_factors(random, draft, gradient);
   const Type lhs = request.operands[0].type, natural = is_byte(lhs) ? kI32 : lhs;
   const Type any = gradient || random.one_in(2) ? float_type(random) : random.of({kI8, kU8, kI32});

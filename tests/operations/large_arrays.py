@@ -71,17 +71,19 @@ def check_passes(backend, case, dtype, axis, x_rows, y_rows, geometry):
 
 
 @pytest.mark.parametrize(
-    ("case", "dtype"),
+    ("case", "dtype", "fast_math"),
     [
-        (Case((1, 18, 64, 64), 64), F32),
-        (Case((1, 9, 64, 40), 40, groups=40), F32),
-        (Case((1, 9, 64, 32), 32, groups=8), BF16),
+        (Case((1, 18, 64, 64), 64), F32, False),
+        (Case((1, 18, 64, 64), 64), F32, True),
+        (Case((1, 9, 64, 40), 40, groups=40), F32, False),
+        (Case((1, 9, 64, 32), 32, groups=8), BF16, False),
     ],
-    ids=["winograd", "depthwise", "groups_of_4"],
+    ids=["dense", "winograd", "depthwise", "groups_of_4"],
 )
-def test_the_last_rows_of_one_large_image(native, case, dtype):
+def test_the_last_rows_of_one_large_image(native, case, dtype, fast_math):
     rows = rows_to_pass_the_limit(case.x, 1)
-    check_passes(native, case, dtype, 1, rows, 0, case.geometry | {"padding": [(-rows, 0), 0]})
+    with xdnn.fast_math(fast_math):
+        check_passes(native, case, dtype, 1, rows, 0, case.geometry | {"padding": [(-rows, 0), 0]})
 
 
 @pytest.mark.parametrize("groups", [1, 32])

@@ -134,21 +134,20 @@ def test_mixed_types_and_a_bias_that_does_not_promote(
         )
 
 
-@pytest.mark.parametrize("precision", [None, "highest"])
-def test_f32_keeps_a_relative_error_under_1e_5_at_512_channels(native, precision):
+@pytest.mark.parametrize("fast_math", [False, True])
+def test_f32_keeps_a_relative_error_under_1e_5_at_512_channels(native, fast_math):
     case = Case((2, 16, 16, 512), 64, padding=1)
     x, w = randoms(case.x, case.w)
     expected = oracle.convolution(x, w, **case.geometry)
-    results = native.results(
-        lambda x, w: xdnn.convolution(x, w, padding=1, precision=precision), x, w
-    )
+    with xdnn.fast_math(fast_math):
+        results = native.results(lambda x, w: xdnn.convolution(x, w, padding=1), x, w)
     for label, y in results.items():
         assert np.linalg.norm(y - expected) < 1e-5 * np.linalg.norm(expected), label
 
 
 @pytest.mark.parametrize("by_default", [False, True])
-def test_highest_precision_keeps_a_large_value_to_its_own_windows(backend, by_default):
-    """A fast algorithm would spread the large value's rounding error over a tile."""
+def test_highest_precision_overrules_fast_math(backend, fast_math, by_default):
+    """Winograd's algorithm would spread the large value's rounding error over a tile."""
     case = Case((2, 24, 24, 64), 64, padding=1)
     x, w = randoms(case.x, case.w)
     x[:, 9, 9] = 1e12

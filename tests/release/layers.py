@@ -15,6 +15,7 @@ class Layer:
     groups: int = 1
     stride: int = 1
     dtype: type = np.float32
+    fast_math: bool = False
 
     def __post_init__(self):
         generator = np.random.default_rng(0)
@@ -44,7 +45,8 @@ class Layer:
 
 
 LAYERS = {
-    "winograd": Layer(64),
+    "dense": Layer(64),
+    "winograd": Layer(64, fast_math=True),
     "strided": Layer(20, stride=2),
     "grouped": Layer(32, groups=8),
     "depthwise": Layer(20, groups=20),

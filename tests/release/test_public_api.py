@@ -32,9 +32,9 @@ def found(pattern, *globs):
     return sorted({name for path in paths for name in re.findall(pattern, path.read_text())})
 
 
-def attributes(function, *shapes):
+def attributes(function, *shapes, fast_math=False):
     """The names in the custom call of an operation."""
-    with xdnn.use_backend("native"):
+    with xdnn.use_backend("native"), xdnn.fast_math(fast_math):
         traced = jax.jit(function).trace(*(np.ones(shape, np.float32) for shape in shapes))
     text = traced.lower(lowering_platforms=("cpu",)).as_text()
     (listed,) = re.findall(r"backend_config = \{(.*?)\}", text)
@@ -65,6 +65,9 @@ def public_api():
         "build option": found(r"option\((\w+) ", "CMakeLists.txt"),
         "extra": project["optional-dependencies"],
         "attribute of a convolution": attributes(xdnn.convolution, (1, 4, 2), (2, 2, 2)),
+        "attribute of a convolution under fast_math": attributes(
+            xdnn.convolution, (1, 4, 2), (2, 2, 2), fast_math=True
+        ),
         "attribute of a matmul": attributes(xdnn.matmul, (2, 2), (2, 2)),
     }
     for kind, names in lists.items():

@@ -38,7 +38,8 @@ def main():
     with xdnn.use_backend(options.backend):
         for layer in [LAYERS[options.only]] if options.only else LAYERS.values():
             run = jax.jit(functools.partial(passes, layer.geometry))
-            layer.check(*run(layer.x, layer.w, layer.bias, layer.dy))
+            with xdnn.fast_math(layer.fast_math):
+                layer.check(*run(layer.x, layer.w, layer.bias, layer.dy))
         if not options.only:
             np.testing.assert_array_equal(xdnn.matmul(*BYTES), BYTES_PRODUCT)
     print(f"right values from {options.backend!r}, on jax {jax.__version__} with {isa}")

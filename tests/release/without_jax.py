@@ -92,7 +92,9 @@ def passes(extension, layer):
         ("convolution_backward_weights", [layer.x, layer.dy], layer.w, ""),
     ):
         arguments = target, operands, result.shape, layer.dtype, steps
-        yield call(extension, *arguments, groups=layer.groups, **geometry)
+        yield call(
+            extension, *arguments, groups=layer.groups, fast_math=layer.fast_math, **geometry
+        )
 
 
 def main():

@@ -21,7 +21,7 @@ constexpr double kProductCost = 1.2;
 
 bool is_allowed(const Convolution& problem, const Microkernel& kernel) {
   const bool weights = problem.pass == Pass::kWeights;
-  bool allowed = !problem.highest_precision && kernel.form == Form::kOuter &&
+  bool allowed = problem.fast_math && !problem.highest_precision && kernel.form == Form::kOuter &&
                  kernel.a_type == DType::kF32 && is_float(problem.lhs.type) &&
                  // A weight gradient may be computed again, which steps might not survive.
                  (!weights || (is_float(problem.rhs.type) && problem.steps.empty()));
