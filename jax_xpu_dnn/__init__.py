@@ -8,6 +8,7 @@ import importlib as _importlib
 import types as _types
 
 from jax_xpu_dnn import compat as _compat  # noqa: F401 (First, since it refuses an old JAX.)
+from jax_xpu_dnn import serialization as _serialization  # noqa: F401 (It registers the pytrees.)
 from jax_xpu_dnn.backends.selection import fast_math, use_backend
 from jax_xpu_dnn.ops.convolution import (
     convolution,
