@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import jaxlib
 from jax.extend import linear_util
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Primitive, primitives
+from jax.interpreters import mlir
 
 Rule = Callable[..., Any]
 
@@ -37,6 +38,78 @@ def refuses_handler(name: str, handler: Any) -> bool:
     return False
 
 
+def allow_jax_partitioning(primitive: Primitive) -> None:
+    """For a primitive that only ever sees whole or local arrays, and so needs no partitioning.
+
+    The option `jax_partitioning`, of jax 0.12, wants a rule for every primitive under an explicit
+    mesh. A rule that returns None has the primitive bound as it is.
+    """
+    if hasattr(mlir, "collective_rules"):
+        mlir.collective_rules[primitive] = lambda *types, **params: None
+
+
+# "closed_call" in jax 0.10, and "eval_jaxpr" since.
+CLOSED_CALL: str = primitives.closed_call_p.name
+
+_WINDOW = "window_dimensions window_strides padding base_dilation window_dilation"
+_PRODUCT = "dimension_numbers precision preferred_element_type out_sharding"
+
+# The parameters that the passes were written for, in all supported versions. A primitive that is
+# not listed has none. Each key is a list of primitives.
+_PARAMETERS_BY_GROUP = {
+    "dot_general": _PRODUCT,
+    "conv_general_dilated": f"""{_PRODUCT} window_strides padding lhs_dilation rhs_dilation
+        feature_group_count batch_group_count""",
+    "cbrt cos erfc exp exp2 expm1 log log1p log2 logistic rsqrt sin sqrt tan tanh": "accuracy",
+    "convert_element_type": "new_dtype weak_type sharding",
+    "integer_pow": "y",
+    "mul": "out_dtype",
+    "name": "name",
+    "pvary": "axes",
+    "reduce_precision": "exponent_bits mantissa_bits",
+    "round": "rounding_method",
+    "reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or": "axes out_sharding",
+    "reduce_window_sum reduce_window_max reduce_window_min": _WINDOW,
+    "select_and_gather_add select_and_scatter_add": f"{_WINDOW} select_prim",
+    "broadcast_in_dim": "shape broadcast_dimensions sharding",
+    "concatenate": "dimension",
+    "pad": "padding_config",
+    "reshape": "new_sizes dimensions sharding",
+    "rev squeeze": "dimensions",
+    "slice": "start_indices limit_indices strides",
+    "split": "sizes axis",
+    "transpose": "permutation",
+    "custom_jvp_call": "call_jaxpr jvp_jaxpr_fun num_consts symbolic_zeros",
+    "jit": """jaxpr in_shardings out_shardings in_layouts out_layouts donated_invars ctx_mesh name
+        keep_unused inline compiler_options_kvs""",
+    "shard_map": "jaxpr mesh in_specs out_specs newly_manual_axes check_vma",
+}
+_KNOWN_PARAMETERS = {
+    primitive: frozenset(parameters.split())
+    for group, parameters in _PARAMETERS_BY_GROUP.items()
+    for primitive in group.split()
+}
+
+
+def set_parameters(eqn: JaxprEqn) -> dict[str, Any]:
+    """An equation's parameters, less those that are None: JAX's default for every new option."""
+    return {name: value for name, value in eqn.params.items() if value is not None}
+
+
+def unknown_parameters(eqn: JaxprEqn) -> dict[str, Any]:
+    """Those that are set and that no pass was written for, such as `reduction_order`."""
+    known = _KNOWN_PARAMETERS.get(eqn.primitive.name, ())
+    return {name: value for name, value in set_parameters(eqn).items() if name not in known}
+
+
+def known_name(eqn: JaxprEqn | None) -> str | None:
+    """The name of an equation's primitive, or None if an unknown parameter may change its meaning.
+
+    A pass that replaces, moves or looks through an equation recognises it by this name.
+    """
+    return None if eqn is None or unknown_parameters(eqn) else eqn.primitive.name
+
+
 def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     """A jaxpr and its constants' values. Older versions keep those in a `ClosedJaxpr` around it."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
@@ -53,7 +126,7 @@ def in_form_of(original: Any, closed: Any) -> Any:
 
 def is_plain_jit(eqn: JaxprEqn) -> bool:
     """Whether this is a `jit` that says nothing of shardings, layouts or compiler options."""
-    if eqn.primitive.name != "jit":
+    if known_name(eqn) != "jit":
         return False
     params = eqn.params
     return (

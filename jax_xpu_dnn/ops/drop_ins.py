@@ -19,8 +19,13 @@ def dot_general(
     preferred_element_type: DTypeLike | None = None,
     *,
     out_sharding: Any = None,
+    reduction_order: Any = None,
 ) -> jax.Array:
-    """`jax.lax.dot_general` on our kernels. No operand is transposed in memory."""
+    """`jax.lax.dot_general` on our kernels. No operand is transposed in memory.
+
+    With a `reduction_order`, which lax takes from jax 0.12, it is lax's own.
+    """
+    order = {} if reduction_order is None else {"reduction_order": reduction_order}
     return lax_forms.multiply(
         lhs,
         rhs,
@@ -28,6 +33,7 @@ def dot_general(
         precision=precision,
         preferred_element_type=preferred_element_type,
         out_sharding=out_sharding,
+        **order,
     )
 
 

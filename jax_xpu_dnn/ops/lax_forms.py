@@ -82,6 +82,7 @@ def why_lax_keeps(
     precision: Any = None,
     window_strides: Shape = (),
     lhs_dilation: Shape = (),
+    reduction_order: Any = None,
     **_: Any,
 ) -> str | None:
     """Why our primitives cannot express a lax operation with these types and options, if so."""
@@ -96,6 +97,8 @@ def why_lax_keeps(
         isinstance(precision, str) and precision in lax.DotAlgorithmPreset.__members__
     ):
         return f"precision={precision} names an algorithm of XLA's"
+    if reduction_order is not None:
+        return f"reduction_order={reduction_order!r} names an order of XLA's"
     for operand in (lhs, rhs):
         if operand.dtype not in OPERAND_TYPES:
             return f"the kernels take no {operand.dtype} operands"

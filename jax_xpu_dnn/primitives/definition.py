@@ -11,6 +11,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from jax_xpu_dnn import compat
 from jax_xpu_dnn.backends import cuda, selection, xla, xla_on_cpu, xla_on_cuda
 from jax_xpu_dnn.primitives import automatic_sharding, tapwise
 from jax_xpu_dnn.primitives.vectorize import batch_call
@@ -77,6 +78,7 @@ def define(name: str, bind: Callable[..., Any], *, multiple_results: bool) -> Pr
     primitive.def_abstract_eval(abstract_eval)
     primitive.def_impl(run_eagerly)
     batching.primitive_batchers[primitive] = batch
+    compat.allow_jax_partitioning(primitive)
     for platform in (None, *selection.PLATFORMS):
         mlir.register_lowering(primitive, functools.partial(_lower, platform), platform=platform)
     return primitive

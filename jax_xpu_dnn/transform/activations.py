@@ -37,7 +37,8 @@ def _traced(formula: epilogue.Formula, dtype: np.dtype[Any], *shapes: tuple[int,
 
 
 def _settings(eqn: JaxprEqn) -> Hashable:
-    return eqn.primitive.name, eqn.params.get("y"), eqn.params.get("accuracy")
+    unknown = tuple(compat.unknown_parameters(eqn).items())
+    return eqn.primitive.name, eqn.params.get("y"), eqn.params.get("accuracy"), unknown
 
 
 def _expression(jaxpr: Any) -> Hashable:
@@ -52,7 +53,7 @@ def _expression(jaxpr: Any) -> Hashable:
         eqn = graph.producer(atom)
         if eqn is None:
             return "input", next((i for i, var in enumerate(graph.inputs) if var is atom), None)
-        if eqn.primitive.name == "pvary":
+        if compat.known_name(eqn) == "pvary":
             return tree(eqn.invars[0])
         body = eqn.params.get("call_jaxpr")
         return _settings(eqn), body and _expression(body), *map(tree, eqn.invars)
@@ -69,7 +70,7 @@ def _known_expressions(name: str, dtype: np.dtype[Any]) -> tuple[Hashable, Hasha
 
 def known_function(eqn: JaxprEqn) -> Callable[..., jax.Array] | None:
     """The function of JAX's that a `custom_jvp_call` is, in both its value and its derivative."""
-    if eqn.primitive.name != "custom_jvp_call":
+    if compat.known_name(eqn) != "custom_jvp_call":
         return None
     body = eqn.params["call_jaxpr"]
     name = compat.open_jaxpr(body)[0].debug_info.func_name

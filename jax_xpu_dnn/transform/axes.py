@@ -40,14 +40,14 @@ def _of_broadcast(eqn: JaxprEqn) -> Move:
 def before_broadcasts(graph: Graph, operand: Atom, rank: int) -> tuple[Atom, Move]:
     """What an elementwise equation's operand was broadcast from, and its move to that `rank`."""
     move = identity(rank) if aval(operand).ndim else (None,) * rank
-    while (eqn := graph.producer(operand)) and eqn.primitive.name == "broadcast_in_dim":
+    while (eqn := graph.producer(operand)) and compat.known_name(eqn) == "broadcast_in_dim":
         operand, move = eqn.invars[0], compose(_of_broadcast(eqn), move)
     return operand, move
 
 
 def of(eqn: JaxprEqn) -> Move | None:
     """The move that `eqn` is, if it is one."""
-    name = eqn.primitive.name
+    name = compat.known_name(eqn)
     if name == "transpose":
         return tuple(map(int, eqn.params["permutation"]))
     if name not in ("reshape", "squeeze", "broadcast_in_dim", "reduce_sum"):

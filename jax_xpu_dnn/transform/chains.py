@@ -98,7 +98,7 @@ def _with_step(graph: Graph, chain: Chain) -> Chain | None:
     eqn = _only_user(graph, value)
     if eqn is None or not eqn.outvars:
         return None
-    name, result = eqn.primitive.name, aval(eqn.outvars[0])
+    name, result = compat.known_name(eqn), aval(eqn.outvars[0])
     if name == "convert_element_type":
         # Mixed precision widens a result for its normalization, and narrows it again.
         own = chain.contraction_type.dtype
@@ -109,12 +109,15 @@ def _with_step(graph: Graph, chain: Chain) -> Chain | None:
 
 def with_arithmetic(graph: Graph, chain: Chain, eqn: JaxprEqn) -> Chain | None:
     """`eqn` is a user of the chain's result."""
-    value, name, result = chain.result, eqn.primitive.name, aval(eqn.outvars[0])
+    value, name, result = chain.result, compat.known_name(eqn), aval(eqn.outvars[0])
+    # A product with an `out_dtype` converts its factors first.
+    if name is None or any(aval(atom).dtype != result.dtype for atom in eqn.invars):
+        return None
     if name == "add_any" and not all(map(graph.producer, eqn.invars)):
         return None  # A loop's running gradient, which XLA adds to in place and we cannot.
     first = eqn.invars[0] is value
     step = _COMMUTATIVE.get(name) or (first and _ORDERED.get(name))
-    if not step or not _same_place(aval(value), result) or result.dtype != aval(value).dtype:
+    if not step or not _same_place(aval(value), result):
         return None
     return chain.then([eqn], step, chain.operand(graph, eqn.invars[1 if first else 0]))
 

@@ -33,6 +33,9 @@ def call_of(eqn: JaxprEqn) -> Call | None:
 
 
 def why_lax_keeps(eqn: JaxprEqn) -> str | None:
+    if unknown := compat.unknown_parameters(eqn):
+        settings = " and ".join(f"{name}={value!r}" for name, value in unknown.items())
+        return f"it has {settings}, which only lax knows how to honour"
     lhs, rhs, result = map(aval, (*eqn.invars, *eqn.outvars))
     return lax_forms.why_lax_keeps(lhs, rhs, result, **eqn.params)
 
@@ -56,8 +59,8 @@ def replace(graph: Graph) -> Graph:
         if reason := why_lax_keeps(eqn):
             selection.require_fallback(reason)
             continue
-        plain = functools.partial(DROP_INS[eqn.primitive.name], **eqn.params), eqn.invars
-        function, operands = gradient_forms.recognise(graph, eqn) or plain
+        plain = functools.partial(DROP_INS[eqn.primitive.name], **compat.set_parameters(eqn))
+        function, operands = gradient_forms.recognise(graph, eqn) or (plain, eqn.invars)
         typed = functools.partial(_with_type, aval(eqn.outvars[0]), function)
         replacements[id(eqn)] = typed, operands
     return rebuild(graph, replacements)

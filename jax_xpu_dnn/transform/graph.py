@@ -70,7 +70,7 @@ class Graph:
             is_real = np.ndim(atom.val) == 0 and not np.iscomplexobj(atom.val)
             return float(atom.val) if is_real else None
         eqn = self.producer(atom)
-        if eqn is None or eqn.primitive.name not in _KEEP_A_CONSTANT:
+        if eqn is None or compat.known_name(eqn) not in _KEEP_A_CONSTANT:
             return None
         value, dtype = self.scalar(eqn.invars[0]), aval(atom).dtype
         if value is None or not jnp.issubdtype(dtype, np.floating):

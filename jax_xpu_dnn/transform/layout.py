@@ -128,7 +128,7 @@ def _reduce(eqn: JaxprEqn, view: _View, bind: Bind) -> _View:
 def _carried(eqn: JaxprEqn, views: Sequence[_View], bind: Bind) -> list[_View] | None:
     """The results of `eqn` in the layout of one of its operands, if they can be had so."""
     leaders = [(view, atom) for view, atom in zip(views, eqn.invars, strict=True) if view.leads]
-    if not leaders or not eqn.outvars:
+    if not leaders or not eqn.outvars or compat.unknown_parameters(eqn):
         return None
     name, result = eqn.primitive.name, aval(eqn.outvars[0])
     if name in _REDUCTIONS:

@@ -115,7 +115,7 @@ def _extreme_jvp(
 
 def replacement(eqn: JaxprEqn, operands: Sequence[jax.Array]) -> jax.Array | None:
     """The result of `eqn`, if it is a pool or a pool's gradient that is better done here."""
-    name, params = eqn.primitive.name, eqn.params
+    name, params = compat.known_name(eqn), eqn.params
     if name not in PRIMITIVES or jax.default_backend() != "cpu":
         return None
     is_gradient = name == "select_and_scatter_add"

@@ -29,12 +29,13 @@ _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 
 # Their jaxprs can be exchanged for any of the same types. Others, such as a Pallas kernel's or a
 # reduction's, go to compilers that know nothing of our primitives.
-_CALLS = ("jit", "scan", "while", "cond", "remat2", "closed_call", "custom_linear_solve")
+_CALLS = ("jit", "scan", "while", "cond", "remat2", compat.CLOSED_CALL, "custom_linear_solve")
 
 
 def why_not_entered(eqn: JaxprEqn) -> str | None:
     name = eqn.primitive.name
-    if name in (*_CALLS, *_CUSTOM_RULES, "shard_map"):
+    # A `shard_map` is made anew from its parameters. The others keep theirs, known or not.
+    if name in (*_CALLS, *_CUSTOM_RULES) or compat.known_name(eqn) == "shard_map":
         return None
     return f"it is inside {name}, which accelerate does not enter"
 
@@ -92,7 +93,7 @@ class Rewriter:
         unfused = dataclasses.replace(self, fuses=False)
         if (pooled := pooling.replacement(eqn, operands)) is not None:
             return [pooled]
-        if name == "shard_map":
+        if compat.known_name(eqn) == "shard_map":
             body = functools.partial(self._run, params["jaxpr"])
             return tuple(compat.shard_map_like(eqn, body)(*operands))
         if name in _CUSTOM_RULES and activations.known_function(eqn) is None:

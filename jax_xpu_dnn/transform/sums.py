@@ -68,7 +68,7 @@ def _factorize(graph: Graph, total: JaxprEqn) -> tuple[_Terms, list[int]]:
 
     def visit(atom: Atom, *, may_split: bool) -> None:
         eqn = graph.producer(atom)
-        name = eqn.primitive.name if eqn else None
+        name = compat.known_name(eqn)
         operands = eqn.invars if eqn else []
         if name == "neg":
             terms.sign = -terms.sign
@@ -88,7 +88,7 @@ def _factorize(graph: Graph, total: JaxprEqn) -> tuple[_Terms, list[int]]:
     visit(total.invars[0], may_split=True)
     for other, centred in (terms.arrays, terms.arrays[::-1]) if len(terms.arrays) == 2 else ():
         eqn = graph.producer(centred)
-        if eqn and eqn.primitive.name == "sub" and aval(eqn.invars[0]).shape == shape:
+        if eqn and compat.known_name(eqn) == "sub" and aval(eqn.invars[0]).shape == shape:
             mean = _Statistic(*axes.before_broadcasts(graph, eqn.invars[1], len(shape)))
             if inner and all(map(mean.is_constant_along, inner)):
                 terms.arrays, terms.mean = [other, eqn.invars[0]], mean
@@ -115,7 +115,7 @@ def _sum(total: JaxprEqn, terms: _Terms, inner: list[int], *values: jax.Array) -
 
 
 def _is_gradient_sum(eqn: JaxprEqn) -> bool:
-    if eqn.primitive.name != "reduce_sum" or not compat.is_from_backward_pass(eqn):
+    if compat.known_name(eqn) != "reduce_sum" or not compat.is_from_backward_pass(eqn):
         return False
     terms = aval(eqn.invars[0])
     return (

@@ -167,6 +167,21 @@ def test_sharded_weights(name, x_spec, w_spec, kinds):
     assert [*map(jax.typeof, results[1:])] == [*map(jax.typeof, args)]
 
 
+@pytest.mark.skipif(
+    "jax_partitioning" not in jax.config.values, reason="this version of JAX lacks the option"
+)
+@pytest.mark.parametrize("spec", [P(), P("data")], ids=["replicated", "sharded"])
+@pytest.mark.parametrize("name", [*LAYERS, "accelerate"])
+def test_jax_partitioning(name, spec):
+    layer, args, expected = problem(name if name in LAYERS else "matmul")
+    layer = layer if name in LAYERS else xdnn.accelerate(LAYERS["matmul"][1])
+    mesh = make_mesh(EXPLICIT)
+    with jax.set_mesh(mesh), mesh.jax_partitioning():
+        results, program = run_in_place(with_gradients(layer), *place(mesh, args, spec))
+    assert_close(results, expected)
+    assert program.count('custom_call_target="jax_xpu_dnn_') == 3
+
+
 def test_xla_partitions_a_strided_grouped_layer_with_sharded_weights():
     args, geometry = (
         arrays((4, 9, 4), (3, 2, 8)),

@@ -1,0 +1,176 @@
+"""What differs between versions of JAX: the names of calls, and the parameters of equations."""
+
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.extend.core import jaxprs_in_params, primitives
+
+import jax_xpu_dnn as xdnn
+from jax_xpu_dnn import compat
+from jax_xpu_dnn.transform import contractions, fusion, layout, pooling, rewrite, sums
+from jax_xpu_dnn.transform.graph import Graph, aval
+from tests.transform.checks import (
+    assert_same,
+    check,
+    check_values,
+    conv_first,
+    equations,
+    fused_steps,
+    has_stock_contraction,
+    random,
+)
+
+A, B = random((6, 5), (5, 4))
+X, W = random((2, 3, 6, 6), (3, 3, 3, 3))
+PRODUCT = (((1,), (0,)), ((), ()))
+
+needs_reduction_order = pytest.mark.skipif(
+    "reduction_order" not in inspect.signature(lax.dot_general).parameters,
+    reason="this version of JAX has no reduction_order",
+)
+
+
+def in_closed_call(a, b):
+    jaxpr = jax.make_jaxpr(lambda a, b: jnp.tanh(a @ b))(a, b)
+    call = primitives.closed_call_p
+    return call.bind(a, b, **call.get_bind_params({"call_jaxpr": jaxpr}))[0]
+
+
+def test_a_closed_call_is_entered(native):
+    assert not any(map(has_stock_contraction, check(in_closed_call, A, B)))
+
+
+def test_the_gradient_of_a_checkpoint_in_a_loop_is_entered(native):
+    """JAX itself puts the forward half of such a body into a closed call."""
+
+    def loop(a, b):
+        body = jax.checkpoint(lambda carry, _: (jnp.tanh(carry @ b) @ b.T, None))
+        return lax.scan(body, a, length=2)[0]
+
+    assert not any(map(has_stock_contraction, check(loop, A, B)))
+
+
+def ordered_product(a, b, dot_general=lax.dot_general):
+    return dot_general(a, b, PRODUCT, reduction_order="unordered") + 1
+
+
+@needs_reduction_order
+@pytest.mark.parametrize("dot_general", [lax.dot_general, xdnn.dot_general])
+def test_a_product_with_a_reduction_order_is_left_to_lax(dot_general):
+    def function(a, b):
+        return ordered_product(a, b, dot_general)
+
+    with xdnn.use_backend("auto"):
+        assert_same(xdnn.accelerate(function)(A, B), jax.jit(ordered_product)(A, B))
+        (record,) = xdnn.explain(function)(A, B)
+    assert record.backend == "xla" and "reduction_order=unordered" in record.reason
+    with xdnn.use_backend("native"), pytest.raises(ValueError, match=r"native.*reduction_order="):
+        xdnn.accelerate(function)(A, B)
+
+
+@needs_reduction_order
+def test_a_sum_keeps_its_reduction_order_and_its_axes(native):
+    def total(x, w):
+        return lax.reduce_sum(conv_first(x, w), (1, 2), reduction_order="linear")
+
+    (eqn,) = (e for e in equations(xdnn.accelerate(total), X, W) if "reduction_order" in e.params)
+    assert (eqn.invars[0].aval.shape, eqn.params["axes"]) == (X.shape, (1, 2))
+
+
+def test_a_product_that_converts_its_factor_is_not_fused(native):
+    def scaled(a, b, scale):
+        return lax.mul(a @ b, scale, out_dtype=np.float32)
+
+    scale = np.full((6, 4), 3, np.int32)
+    assert fused_steps(scaled, A, B, scale) == [[]]
+    check_values(scaled, A, B, scale)
+
+
+def network(x, w):
+    """It has an operation for each pattern of each pass."""
+    y = conv_first(x, w)
+    y = (y - y.mean((0, 2, 3), keepdims=True)) * w[0, 0, 0, :, None, None]
+    y = jax.nn.relu(conv_first(y, w) * 2 + 1)
+    y = lax.reduce_window(y, -np.inf, lax.max, (1, 1, 2, 2), (1, 1, 2, 2), "VALID")
+    y = jnp.concatenate([y, jax.nn.gelu(conv_first(y, w))], 1).astype(jnp.bfloat16)
+    y = jnp.pad(y, ((0, 0), (0, 0), (1, 1), (0, 0)))[:, :, 1:]
+    return jnp.tanh(y @ w[0, 0].astype(y.dtype)).transpose(1, 0, 2, 3).astype(x.dtype).sum()
+
+
+def test_every_parameter_that_this_version_sets_is_known():
+    found = equations(jax.value_and_grad(network, (0, 1)), X, W) + equations(network, X, W)
+    assert not {e.primitive.name: u for e in found if (u := compat.unknown_parameters(e))}
+
+
+def _with_option(graph, name, value):
+    """As a later JAX may write it: each equation of one primitive has one more parameter."""
+    eqns = [
+        eqn.replace(params=eqn.params | {"novel": value(index)})
+        if eqn.primitive.name == name
+        else eqn
+        for index, eqn in enumerate(graph.eqns)
+    ]
+    return Graph(graph.inputs, graph.constants, eqns, graph.outputs)
+
+
+def _bound_with_option(graph):
+    """Runs the passes. For each value of the option, the shapes and parameters that reach lax."""
+    bound = {}
+
+    def bind(eqn, operands):
+        params = dict(eqn.params)
+        if (value := params.pop("novel", None)) is not None:
+            assert pooling.replacement(eqn, operands) is None
+            bound[value] = [jnp.shape(x) for x in operands], eqn.params
+        results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(params))
+        return results if eqn.primitive.multiple_results else [results]
+
+    rewritten = fusion.fuse(contractions.replace(sums.simplify(graph)), with_steps=True)
+    jax.eval_shape(lambda *args: layout.evaluate(rewritten, args, bind), X, W)
+    return bound
+
+
+@pytest.fixture(scope="module")
+def training_step():
+    return Graph.of(jax.make_jaxpr(jax.value_and_grad(network, (0, 1)))(X, W))
+
+
+@pytest.mark.parametrize(
+    "name",
+    """conv_general_dilated dot_general reduce_sum reduce_window_max select_and_scatter_add add sub
+    mul tanh integer_pow convert_element_type custom_jvp_call broadcast_in_dim transpose rev
+    reshape concatenate pad slice""".split(),  # noqa: SIM905
+)
+def test_an_equation_with_an_unknown_parameter_reaches_lax_unchanged(training_step, name):
+    graph = _with_option(training_step, name, lambda index: index)
+    expected = {
+        eqn.params["novel"]: ([aval(x).shape for x in eqn.invars], eqn.params)
+        for eqn in graph.eqns
+        if "novel" in eqn.params
+    }
+    with xdnn.use_backend("auto"):
+        assert expected and _bound_with_option(graph) == expected
+
+
+@pytest.mark.parametrize("name", contractions.DROP_INS)
+def test_an_unknown_parameter_is_a_reason_only_if_it_is_set(training_step, name, native):
+    unset = contractions.replace(_with_option(training_step, name, lambda _: None))
+    assert name not in {eqn.primitive.name for eqn in unset.eqns}
+    with pytest.raises(ValueError, match="cannot run this operation: it has novel='on'"):
+        contractions.replace(_with_option(training_step, name, lambda _: "on"))
+
+
+def test_a_call_that_would_lose_an_unknown_parameter_is_kept():
+    mesh = jax.make_mesh((1,), ("batch",), (jax.sharding.AxisType.Auto,))
+    mapped = jax.shard_map(
+        jax.jit(lambda a: a @ a.T), mesh=mesh, in_specs=jax.P(), out_specs=jax.P()
+    )
+    (shard_map,) = jax.make_jaxpr(mapped)(A).eqns
+    (jit,) = next(jaxprs_in_params(shard_map.params)).eqns
+    assert compat.is_plain_jit(jit) and not rewrite.why_not_entered(shard_map)
+    jit, shard_map = (eqn.replace(params=eqn.params | {"novel": 1}) for eqn in (jit, shard_map))
+    assert not compat.is_plain_jit(jit) and rewrite.why_not_entered(shard_map)
