@@ -17,7 +17,7 @@ Run = Callable[[], Any]
 _ROUNDS = 5
 
 
-def _once(run: Run) -> float:
+def once(run: Run) -> float:
     start = time.perf_counter()
     jax.block_until_ready(run())
     return time.perf_counter() - start
@@ -36,9 +36,9 @@ def _turn(run: Run, seconds: float) -> list[float]:
     """At least one time. The first call wakes the threads, so it counts only if it is alone."""
     _wait_for_idle_threads()
     end = time.perf_counter() + seconds
-    times = [_once(run)]
+    times = [once(run)]
     while time.perf_counter() < end or (len(times) < 2 and times[0] < 4 * seconds):
-        times.append(_once(run))
+        times.append(once(run))
     return times[1:] or times
 
 
@@ -51,7 +51,7 @@ def measure(
     one whose single calls are long sits out the later rounds.
     """
     for run in () if warm else contenders.values():
-        _once(run)
+        once(run)
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(_ROUNDS):
         for name, run in contenders.items():
@@ -66,7 +66,7 @@ def fastest(variants: Sequence[Run]) -> Run:
         return variants[0]
 
     def trial(run: Run) -> float:
-        first = _once(run)
+        first = once(run)
         return first if first > 1 else min(_turn(run, 0.05))
 
     return min(variants, key=trial)

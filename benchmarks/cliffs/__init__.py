@@ -1,0 +1,1 @@
+"""`accelerate` beside `jax.jit` on random problems, to find where "auto" chooses badly."""
