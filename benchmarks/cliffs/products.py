@@ -34,7 +34,7 @@ _CONSUMERS = {
     "(a@b).T.ravel()": lambda a, b: (a @ b).T.ravel(),
     "(a@b)[0]": lambda a, b: (a @ b)[0],
 }
-_EINSUMS = (
+_EINSUMS = (  # noqa: SIM905
     "bij,bjk->bik bij,bkj->bik bji,bjk->bik bij,bj->bi bi,bij->bj bi,bj->bij bi,bi->b bij,jk->bik "
     "ij,bjk->bik bij,bik->jk ijb,jkb->ikb bhid,bhjd->bhij bihd,bjhd->bhij bhij,bjhd->bihd "
     "ijk,jl->ilk ijk,il->ljk ijk,kl->lji ijkl,kl->ij ijkl,jl->ik ijk,ijl->kl ijk,jkl->il "
@@ -131,7 +131,7 @@ def neighbours(draw: Draw) -> Problem:
 def casts(draw: Draw) -> Problem:
     m = draw.choice((1, 1, draw.few(), draw.size(16, 1024)))
     k, n = draw.size(16, 4096), draw.size(16, 32768)
-    pairs = "f32,bf16 f32,bf16 f32,f16 f32,int8 bf16,int8 bf16,f32 f64,f32".split()
+    pairs = ["f32,bf16", "f32,bf16", "f32,f16", "f32,int8", "bf16,int8", "bf16,f32", "f64,f32"]
     own, stored = draw.choice(pairs).split(",")
     to = TYPES[own]
     forms = {

@@ -109,11 +109,15 @@ def pools(draw: Draw) -> Problem:
     side = draw.choice((k, *[max(k, draw.size(8, (16384, 512, 48)[rank - 1]))] * 4))
     stride, padding = draw.choice((1, 2, k, k)), draw.choice(("SAME", "VALID", "VALID"))
     batch, channels = draw.size(1, 64), draw.choice((1, draw.few(), draw.size(16, 1024)))
-    before, after = draw.choice((((batch,), (channels,)),) * 2 + (((batch, channels), ()), ((), ())))
+    before, after = draw.choice(
+        (((batch,), (channels,)),) * 2 + (((batch, channels), ()), ((), ()))
+    )
     name, (start, select) = draw.entry({"max": (-jnp.inf, lax.max), "min": (jnp.inf, lax.min)})
 
     def pool(x: jax.Array) -> jax.Array:
-        window, strides = ((1,) * len(before) + (n,) * rank + (1,) * len(after) for n in (k, stride))
+        window, strides = (
+            (1,) * len(before) + (n,) * rank + (1,) * len(after) for n in (k, stride)
+        )
         return lax.reduce_window(x, start, select, window, strides, padding)
 
     shape = (*before, *(side,) * rank, *after)

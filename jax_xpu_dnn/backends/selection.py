@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jax_xpu_dnn import arguments
-from jax_xpu_dnn.backends import cpu, cuda, sycl
+from jax_xpu_dnn.backends import cpu, cpu_choice, cuda, sycl
 from jax_xpu_dnn.problem import Call, Convolution, Matmul
 
 BACKENDS = ("auto", "native", "xla", "sycl", "onednn")
@@ -129,7 +129,7 @@ def _left_to_xla(call: Call, operands: Sequence[Any], target: Target) -> str | N
         return cuda.left_to_xla(call, operands)
     if isinstance(call.problem, Matmul) and target.devices > 1:
         return "XLA partitions a matmul over several devices better"
-    return cpu.left_to_xla(call, operands)
+    return cpu_choice.left_to_xla(call, operands)
 
 
 def decide(call: Call, operands: Sequence[Any], target: Target) -> Decision:

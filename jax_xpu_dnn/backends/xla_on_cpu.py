@@ -35,6 +35,8 @@ def _each_example(
 def _contract(call: Call, lhs: jax.Array, rhs: jax.Array, sum_type: np.dtype[Any]) -> jax.Array:
     problem = call.problem
     if isinstance(problem, Matmul):
+        if lhs.dtype == rhs.dtype == np.int8 and sum_type == np.int32 and lhs.size and rhs.size:
+            return xla.multiply(problem, lhs, rhs, preferred_element_type=sum_type)
         # XLA compiles some products of bf16 into f32 that it then cannot run.
         return xla.contract(call, lhs.astype(sum_type), rhs.astype(sum_type), sum_type)
     # In f64 and in a weight gradient, XLA runs groups as one dense layer with zeros between them,

@@ -147,6 +147,18 @@ def _replace(
     return explicit_sharding.reshard(ours(contract, lhs, rhs, result.shape), result.sharding)
 
 
+def labelled(dimension_numbers: Any, lhs_rank: int, rhs_rank: int) -> Matmul:
+    """The problem that `lax.dot_general` solves."""
+    (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = (
+        [[int(axis) for axis in axes] for axes in pair] for pair in dimension_numbers
+    )
+    shared = dict(zip(rhs_summed + rhs_batch, lhs_summed + lhs_batch, strict=True))
+    lhs_labels = tuple(range(lhs_rank))
+    rhs_labels = tuple(shared.get(axis, lhs_rank + axis) for axis in range(rhs_rank))
+    free = [label for label in lhs_labels + rhs_labels if label not in shared.values()]
+    return Matmul(lhs_labels, rhs_labels, (*lhs_batch, *free))
+
+
 def multiply(
     lhs: ArrayLike, rhs: ArrayLike, dimension_numbers: Any, *, tail: Tail = NO_TAIL, **options: Any
 ) -> jax.Array:
@@ -154,14 +166,7 @@ def multiply(
     stock = functools.partial(lax.dot_general, dimension_numbers=dimension_numbers, **options)
 
     def ours(contract: Contract, lhs: jax.Array, rhs: jax.Array, _: Shape) -> jax.Array:
-        (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = (
-            [[int(axis) for axis in axes] for axes in pair] for pair in dimension_numbers
-        )
-        shared = dict(zip(rhs_summed + rhs_batch, lhs_summed + lhs_batch, strict=True))
-        lhs_labels = tuple(range(lhs.ndim))
-        rhs_labels = tuple(shared.get(axis, lhs.ndim + axis) for axis in range(rhs.ndim))
-        free = [label for label in lhs_labels + rhs_labels if label not in shared.values()]
-        return contract(Matmul(lhs_labels, rhs_labels, (*lhs_batch, *free)), lhs, rhs)
+        return contract(labelled(dimension_numbers, lhs.ndim, rhs.ndim), lhs, rhs)
 
     return _replace(stock, ours, lhs, rhs, tail)
 

@@ -14,8 +14,8 @@ from jax_xpu_dnn import compat
 from jax_xpu_dnn.backends import selection
 from jax_xpu_dnn.ops import drop_ins, lax_forms
 from jax_xpu_dnn.problem import Call
-from jax_xpu_dnn.transform import gradient_forms
-from jax_xpu_dnn.transform.graph import Graph, Replacements, aval, rebuild
+from jax_xpu_dnn.transform import as_written, casts, gradient_forms
+from jax_xpu_dnn.transform.graph import Graph, Replacements, aval, nested, rebuild, traced
 
 DROP_INS: dict[str, Callable[..., jax.Array]] = {
     "conv_general_dilated": drop_ins.conv_general_dilated,
@@ -53,14 +53,25 @@ def _with_type(wanted: Any, function: Callable[..., jax.Array], *operands: Any) 
     return result
 
 
-def replace(graph: Graph) -> Graph:
+def _call_within(jaxpr: Any) -> tuple[Call, list[Any]]:
+    """The one call of ours in a jaxpr, and the types of its factors."""
+    eqn = next(path[-1] for eqn in jaxpr.eqns for path in nested(eqn) if call_of(path[-1]))
+    return Call(**eqn.params), list(map(aval, eqn.invars))
+
+
+def replace(graph: Graph, *, in_control_flow: bool) -> Graph:
     replacements: Replacements = {}
     for eqn in (eqn for eqn in graph.eqns if eqn.primitive.name in DROP_INS):
         if reason := why_lax_keeps(eqn):
             selection.require_fallback(reason)
             continue
         plain = functools.partial(DROP_INS[eqn.primitive.name], **compat.set_parameters(eqn))
-        function, operands = gradient_forms.recognise(graph, eqn) or (plain, eqn.invars)
+        special = gradient_forms.recognise(graph, eqn) or casts.see_through(graph, eqn)
+        function, operands = special or (plain, eqn.invars)
         typed = functools.partial(_with_type, aval(eqn.outvars[0]), function)
+        if as_written.is_possible(eqn):
+            call, types = _call_within(traced(eqn, typed, operands))
+            if as_written.is_faster(graph, eqn, call, types, operands, in_control_flow):
+                continue
         replacements[id(eqn)] = typed, operands
     return rebuild(graph, replacements)

@@ -17,6 +17,15 @@ from jax_xpu_dnn import compat
 
 Atom = Var | Literal
 
+ELEMENTWISE = frozenset(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp
+    convert_element_type copy cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor fma fmuladd
+    ge gt integer_pow is_finite le log log1p log2 logistic lt max min mul name ne neg not
+    one_minus_square or pow pvary reduce_precision rem round rsqrt select_n sign sin sinh sqrt
+    square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
+)
+REDUCTIONS = frozenset(f"reduce_{name}" for name in ("sum", "prod", "max", "min", "and", "or"))
+
 _KEEP_A_CONSTANT = ("broadcast_in_dim", "convert_element_type", "pvary")
 
 
@@ -94,8 +103,7 @@ class Builder:
         self, eqn: JaxprEqn, function: Callable[..., jax.Array], operands: Sequence[Atom]
     ) -> None:
         """Computes the one result of `eqn` as `function(*operands)`."""
-        with eqn.ctx.manager:
-            jaxpr = jax.make_jaxpr(function)(*map(aval, operands))
+        jaxpr = traced(eqn, function, operands)
         results = self.inline(jaxpr, _renamed(self._replaced, operands), eqn)
         self._replaced[eqn.outvars[0]] = results[0]
 
@@ -139,6 +147,12 @@ def rebuild(graph: Graph, replacements: Replacements) -> Graph:
         else:
             builder.keep(eqn)
     return builder.finish()
+
+
+def traced(eqn: JaxprEqn, function: Callable[..., jax.Array], operands: Sequence[Atom]) -> Any:
+    """The jaxpr of a function that is to stand in the place of `eqn`."""
+    with eqn.ctx.manager:
+        return jax.make_jaxpr(function)(*map(aval, operands))
 
 
 def aval(atom: Atom) -> Any:

@@ -20,19 +20,10 @@ from jax_xpu_dnn import compat, primitives
 from jax_xpu_dnn.problem import Call, Convolution, Matmul, Pass
 from jax_xpu_dnn.transform import activations, axes, normalization
 from jax_xpu_dnn.transform.contractions import call_of
-from jax_xpu_dnn.transform.graph import Atom, Graph, aval
+from jax_xpu_dnn.transform.graph import ELEMENTWISE, REDUCTIONS, Atom, Graph, aval
 
 # Applies an equation to arrays, and returns its results.
 Bind = Callable[[JaxprEqn, Sequence[Any]], Sequence[Any]]
-
-_ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp
-    convert_element_type copy cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor fma fmuladd
-    ge gt integer_pow is_finite le log log1p log2 logistic lt max min mul name ne neg not
-    one_minus_square or pow pvary reduce_precision rem round rsqrt select_n sign sin sinh sqrt
-    square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
-)
-_REDUCTIONS = frozenset(f"reduce_{name}" for name in ("sum", "prod", "max", "min", "and", "or"))
 
 # The parameter that names the axis along which a primitive works.
 _ONE_AXIS = {"concatenate": "dimension", "split": "axis"}
@@ -93,7 +84,7 @@ class _View:
 def _permuted_params(eqn: JaxprEqn, leader: _View) -> dict[str, Any] | None:
     """The parameters that do to the leader's array what `eqn` does to its value, if any do."""
     name, params, move = eqn.primitive.name, dict(eqn.params), leader.axes_in_array
-    if name in _ELEMENTWISE:
+    if name in ELEMENTWISE:
         return params if params.get("sharding") is None else None
     if name in _ONE_AXIS:
         axis = move[params[_ONE_AXIS[name]]]
@@ -131,11 +122,11 @@ def _carried(eqn: JaxprEqn, views: Sequence[_View], bind: Bind) -> list[_View] |
     if not leaders or not eqn.outvars or compat.unknown_parameters(eqn):
         return None
     name, result = eqn.primitive.name, aval(eqn.outvars[0])
-    if name in _REDUCTIONS:
+    if name in REDUCTIONS:
         is_plain = not any(map(compat.is_partitioned, (aval(eqn.invars[0]), result)))
         return [_reduce(eqn, views[0], bind)] if is_plain else None
     function = activations.known_function(eqn)
-    is_elementwise = name in _ELEMENTWISE or function is not None
+    is_elementwise = name in ELEMENTWISE or function is not None
     for leader, atom in leaders:
         if aval(atom).ndim == 0 or (is_elementwise and aval(atom).shape != result.shape):
             continue

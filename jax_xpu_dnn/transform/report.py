@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn
 
 from jax_xpu_dnn.backends import selection
 from jax_xpu_dnn.problem import Matmul, Shape
-from jax_xpu_dnn.transform import contractions, normalization, rewrite
+from jax_xpu_dnn.transform import as_written, contractions, normalization, rewrite
 from jax_xpu_dnn.transform.graph import aval, nested
 from jax_xpu_dnn.transform.wrapper import Program
 
@@ -82,7 +82,8 @@ def _record(path: Sequence[JaxprEqn], target: selection.Target) -> Record | None
     if call is None:
         reasons = (*map(rewrite.why_not_entered, callers), contractions.why_lax_keeps(eqn))
         op = "matmul" if name == "dot_general" else "convolution"
-        return Record(op, shapes, "xla", f"lax.{name}", "; ".join(filter(None, reasons)))
+        reason = "; ".join(filter(None, reasons)) or as_written.REASON
+        return Record(op, shapes, "xla", f"lax.{name}", reason)
 
     mesh = operands[0].sharding.mesh
     if mesh.manual_axes:

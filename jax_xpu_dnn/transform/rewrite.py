@@ -53,6 +53,7 @@ class Rewriter:
     # Derivative rules are traced late, when the caller's `with` blocks may have ended.
     backend: str
     fuses: bool = True
+    in_control_flow: bool = False
     fast_math: bool = dataclasses.field(default_factory=selection.requested_fast_math)
 
     def function(self, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -69,7 +70,8 @@ class Rewriter:
         return rewritten
 
     def _run(self, jaxpr: Any, *arguments: Any) -> tuple[Any, ...]:
-        graph = contractions.replace(sums.simplify(Graph.of(jaxpr)))
+        graph = sums.simplify(Graph.of(jaxpr))
+        graph = contractions.replace(graph, in_control_flow=self.in_control_flow)
         graph = fusion.fuse(graph, with_steps=self.fuses)
         if self.fuses:
             graph = normalization.take_over(graph)
@@ -104,6 +106,8 @@ class Rewriter:
             # A policy chooses among the values that fusion would remove.
             policy = params.get("policy")
             inner = self if policy is None else unfused
+            if name in ("scan", "while", "cond"):
+                inner = dataclasses.replace(inner, in_control_flow=True)
             params = {key: inner._parameter(value) for key, value in params.items()}
             if policy is not None:
                 params["policy"] = remat.Policy(policy)
