@@ -42,23 +42,25 @@ def _settings(eqn: JaxprEqn) -> Hashable:
 
 
 def _expression(jaxpr: Any) -> Hashable:
-    """A small elementwise jaxpr as a tree, the same for every shape."""
+    """An elementwise jaxpr as a list of numbered operations, the same for every shape."""
     if compat.open_jaxpr(jaxpr)[0].constvars:
         return None
     graph = Graph.of(jaxpr)
+    names: dict[Atom, Hashable] = {var: ("input", i) for i, var in enumerate(graph.inputs)}
+    operations: list[Hashable] = []
 
-    def tree(atom: Atom) -> Hashable:
-        if (value := graph.scalar(atom)) is not None:
-            return value
-        eqn = graph.producer(atom)
-        if eqn is None:
-            return "input", next((i for i, var in enumerate(graph.inputs) if var is atom), None)
+    def name(atom: Atom) -> Hashable:
+        value = graph.scalar(atom)
+        return names.get(atom) if value is None and isinstance(atom, Var) else value
+
+    for eqn in graph.eqns:
         if compat.known_name(eqn) == "pvary":
-            return tree(eqn.invars[0])
-        body = eqn.params.get("call_jaxpr")
-        return _settings(eqn), body and _expression(body), *map(tree, eqn.invars)
-
-    return tuple(map(tree, graph.outputs))
+            names[eqn.outvars[0]] = name(eqn.invars[0])
+        elif not eqn.outvars or graph.scalar(eqn.outvars[0]) is None:
+            body = eqn.params.get("call_jaxpr")
+            operations.append((_settings(eqn), body and _expression(body), *map(name, eqn.invars)))
+            names.update(dict.fromkeys(eqn.outvars, ("operation", len(operations))))
+    return *operations, *map(name, graph.outputs)
 
 
 @functools.cache

@@ -25,8 +25,7 @@ _DEEP = 128
 
 def _is_computed(graph: Graph, operand: Atom) -> bool:
     """Whether XLA can compute this array element by element, and need not store it."""
-    while (eqn := graph.producer(operand)) and axes.of(eqn) is not None:
-        operand = eqn.invars[0]
+    eqn = next((eqn for eqn in graph.ancestors(operand) if axes.of(eqn) is None), None)
     fusible = ("broadcast_in_dim", "concatenate", "dynamic_slice", "iota", "pad", "rev", "slice")
     return eqn is not None and (eqn.primitive.name in ELEMENTWISE or eqn.primitive.name in fusible)
 

@@ -40,7 +40,9 @@ def _of_broadcast(eqn: JaxprEqn) -> Move:
 def before_broadcasts(graph: Graph, operand: Atom, rank: int) -> tuple[Atom, Move]:
     """What an elementwise equation's operand was broadcast from, and its move to that `rank`."""
     move = identity(rank) if aval(operand).ndim else (None,) * rank
-    while (eqn := graph.producer(operand)) and compat.known_name(eqn) == "broadcast_in_dim":
+    for eqn in graph.ancestors(operand):
+        if compat.known_name(eqn) != "broadcast_in_dim":
+            break
         operand, move = eqn.invars[0], compose(_of_broadcast(eqn), move)
     return operand, move
 

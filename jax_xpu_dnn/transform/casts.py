@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 
 from jax_xpu_dnn import compat
 from jax_xpu_dnn.ops import fusion, lax_forms
@@ -20,19 +21,23 @@ from jax_xpu_dnn.transform.graph import Atom, Graph, aval
 _FEW_ROWS = 8
 
 
+def _has_several_uses(graph: Graph, var: Var) -> bool:
+    """Those of a backward pass do not count: it has been differentiated already."""
+    uses = (user for user in graph.users(var) if not (user and compat.is_from_backward_pass(user)))
+    return len(list(itertools.islice(uses, 2))) > 1
+
+
 def _before_widening(graph: Graph, factor: Atom) -> tuple[Atom, axes.Move] | None:
     """The array that `factor` is an exact, wider copy of, and its move to the factor's axes."""
     move, is_shared = axes.identity(aval(factor).ndim), False
-    while eqn := graph.producer(factor):
-        users = graph.users(eqn.outvars[0])
-        is_shared |= sum(not (user and compat.is_from_backward_pass(user)) for user in users) > 1
-        wide, factor = aval(factor), eqn.invars[0] if eqn.invars else factor
-        if eqn.primitive.name == "convert_element_type":
-            narrow = aval(factor)
+    for eqn in graph.ancestors(factor):
+        is_shared |= _has_several_uses(graph, eqn.outvars[0])
+        if compat.known_name(eqn) == "convert_element_type":
+            narrow, wide = aval(eqn.invars[0]), aval(factor)
             # The gradients of several uses must be added up before they are rounded.
             is_half = narrow.dtype in (jnp.bfloat16, jnp.float16) and not is_shared
             is_exact = narrow.dtype in BYTE_TYPES or (is_half and wide.dtype == np.float32)
-            return (factor, move) if is_exact and not narrow.weak_type else None
+            return (eqn.invars[0], move) if is_exact and not narrow.weak_type else None
         if (own := axes.of(eqn)) is None:
             break
         move = axes.compose(own, move)

@@ -15,7 +15,7 @@ from jax_xpu_dnn.backends import selection
 from jax_xpu_dnn.ops import drop_ins, lax_forms
 from jax_xpu_dnn.problem import Call
 from jax_xpu_dnn.transform import as_written, casts, gradient_forms
-from jax_xpu_dnn.transform.graph import Graph, Replacements, aval, nested, rebuild, traced
+from jax_xpu_dnn.transform.graph import Graph, Replacements, aval, distinct, rebuild, traced
 
 DROP_INS: dict[str, Callable[..., jax.Array]] = {
     "conv_general_dilated": drop_ins.conv_general_dilated,
@@ -55,7 +55,7 @@ def _with_type(wanted: Any, function: Callable[..., jax.Array], *operands: Any) 
 
 def _call_within(jaxpr: Any) -> tuple[Call, list[Any]]:
     """The one call of ours in a jaxpr, and the types of its factors."""
-    eqn = next(path[-1] for eqn in jaxpr.eqns for path in nested(eqn) if call_of(path[-1]))
+    eqn = next(filter(call_of, distinct(jaxpr.eqns)))
     return Call(**eqn.params), list(map(aval, eqn.invars))
 
 

@@ -115,7 +115,9 @@ def _before_flip(graph: Graph, kernel: Atom, spec: Shape) -> tuple[Atom, Shape] 
     """The array, and its spec, that `kernel` is with its spatial axes reversed."""
     reversed_axes: set[int] = set()  # As indices into the spec.
     long_axes = {index for index, axis in enumerate(spec) if aval(kernel).shape[axis] != 1}
-    while (eqn := graph.producer(kernel)) and compat.known_name(eqn) in ("rev", "transpose"):
+    for eqn in graph.ancestors(kernel):
+        if compat.known_name(eqn) not in ("rev", "transpose"):
+            break
         kernel = eqn.invars[0]
         if eqn.primitive.name == "transpose":
             spec = permuted(eqn.params["permutation"], spec)

@@ -26,12 +26,13 @@ ELEMENTWISE = frozenset(
 )
 REDUCTIONS = frozenset(f"reduce_{name}" for name in ("sum", "prod", "max", "min", "and", "or"))
 
+_LONGEST_PATTERN = 8
 _KEEP_A_CONSTANT = ("broadcast_in_dim", "convert_element_type", "pvary")
 
 
 @dataclasses.dataclass(frozen=True)
 class Graph:
-    """It has no plain `jit` calls, so patterns show across them, and no dead equations."""
+    """Plain `jit` calls are inlined, so patterns show across them. It has no dead equations."""
 
     inputs: Sequence[Var]
     constants: dict[Var, Any]
@@ -59,6 +60,20 @@ class Graph:
     def producer(self, atom: Atom) -> JaxprEqn | None:
         return self._producers.get(atom) if isinstance(atom, Var) else None
 
+    def ancestors(self, atom: Atom) -> Iterator[JaxprEqn]:
+        """The producer of `atom`, that of its first operand, and so on for a few steps.
+
+        No pattern is longer, and without a limit many searches of one long chain would take time
+        in the square of its length.
+        """
+        for _ in range(_LONGEST_PATTERN):
+            if (eqn := self.producer(atom)) is None:
+                return
+            yield eqn
+            if not eqn.invars:
+                return
+            atom = eqn.invars[0]
+
     def users(self, var: Var) -> list[JaxprEqn | None]:
         """One entry for each use; None stands for the graph's caller."""
         return self._users[var]
@@ -73,18 +88,27 @@ class Graph:
                 needed.update(variables(eqn.invars))
         return Graph(self.inputs, self.constants, live[::-1], outputs)
 
+    @functools.cached_property
+    def _scalars(self) -> dict[Var, float]:
+        known: dict[Var, float] = {}
+        for eqn in (eqn for eqn in self.eqns if compat.known_name(eqn) in _KEEP_A_CONSTANT):
+            dtype = aval(eqn.outvars[0]).dtype
+            value = _scalar(known, eqn.invars[0]) if jnp.issubdtype(dtype, np.floating) else None
+            if value is not None:
+                with np.errstate(over="ignore"):
+                    known[eqn.outvars[0]] = float(np.asarray(value).astype(dtype))
+        return known
+
     def scalar(self, atom: Atom) -> float | None:
         """The value of every element, if that is one known real number."""
-        if isinstance(atom, Literal):
-            is_real = np.ndim(atom.val) == 0 and not np.iscomplexobj(atom.val)
-            return float(atom.val) if is_real else None
-        eqn = self.producer(atom)
-        if eqn is None or compat.known_name(eqn) not in _KEEP_A_CONSTANT:
-            return None
-        value, dtype = self.scalar(eqn.invars[0]), aval(atom).dtype
-        if value is None or not jnp.issubdtype(dtype, np.floating):
-            return None
-        return float(np.asarray(value).astype(dtype))
+        return _scalar(self._scalars, atom)
+
+
+def _scalar(known: dict[Var, float], atom: Atom) -> float | None:
+    if isinstance(atom, Var):
+        return known.get(atom)
+    is_real = np.ndim(atom.val) == 0 and not np.iscomplexobj(atom.val)
+    return float(atom.val) if is_real else None
 
 
 class Builder:
@@ -95,6 +119,20 @@ class Builder:
         self._constants = dict(source.constants)
         self._eqns: list[JaxprEqn] = []
         self._replaced: dict[Var, Atom] = {}
+        self._inlined_sizes: dict[Any, int] = {}
+
+    def _inlined_size(self, jaxpr: Any) -> int:
+        if jaxpr not in self._inlined_sizes:
+            self._inlined_sizes[jaxpr] = sum(
+                self._inlined_size(eqn.params["jaxpr"]) if compat.is_plain_jit(eqn) else 1
+                for eqn in jaxpr.eqns
+            )
+        return self._inlined_sizes[jaxpr]
+
+    def _repeats_itself(self, jaxpr: Any) -> bool:
+        """Calls that each call the next several times would grow exponentially if inlined."""
+        size = self._inlined_size(jaxpr)
+        return size > 256 and size > 32 * sum(1 for _ in distinct(jaxpr.eqns))
 
     def keep(self, eqn: JaxprEqn) -> None:
         self._eqns.append(eqn.replace(invars=_renamed(self._replaced, eqn.invars)))
@@ -123,7 +161,7 @@ class Builder:
             outvars = [Var(var.aval) for var in eqn.outvars]
             copied = eqn.replace(_renamed(names, eqn.invars), outvars, source_info=info)
             results: Sequence[Atom] = outvars
-            if compat.is_plain_jit(eqn):
+            if compat.is_plain_jit(eqn) and not self._repeats_itself(eqn.params["jaxpr"]):
                 results = self.inline(eqn.params["jaxpr"], copied.invars, copied)
             else:
                 self._eqns.append(copied)
@@ -174,3 +212,14 @@ def nested(eqn: JaxprEqn, callers: tuple[JaxprEqn, ...] = ()) -> Iterator[tuple[
     for jaxpr in jaxprs_in_params(eqn.params):
         for inner in jaxpr.eqns:
             yield from nested(inner, path)
+
+
+def distinct(eqns: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
+    """These equations and all within them. A program that is called many times counts once."""
+    pending, seen = list(eqns), set()
+    while pending:
+        yield (eqn := pending.pop())
+        for jaxpr in jaxprs_in_params(eqn.params):
+            if jaxpr not in seen:
+                seen.add(jaxpr)
+                pending += jaxpr.eqns

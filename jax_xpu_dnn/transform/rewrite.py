@@ -23,7 +23,7 @@ from jax_xpu_dnn.transform import (
     static,
     sums,
 )
-from jax_xpu_dnn.transform.graph import Graph, nested
+from jax_xpu_dnn.transform.graph import Graph, distinct
 
 _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 
@@ -43,8 +43,8 @@ def why_not_entered(eqn: JaxprEqn) -> str | None:
 def _may_change(eqn: JaxprEqn) -> bool:
     names = (*contractions.DROP_INS, *pooling.PRIMITIVES, *_CUSTOM_RULES)
     return any(
-        path[-1].primitive.name in names or contractions.is_ours(path[-1].primitive)
-        for path in nested(eqn)
+        inner.primitive.name in names or contractions.is_ours(inner.primitive)
+        for inner in distinct([eqn])
     )
 
 
@@ -55,6 +55,8 @@ class Rewriter:
     fuses: bool = True
     in_control_flow: bool = False
     fast_math: bool = dataclasses.field(default_factory=selection.requested_fast_math)
+    # A nested program is rewritten once, however many equations call it.
+    _done: dict[Any, Any] = dataclasses.field(default_factory=dict, compare=False)
 
     def function(self, original: Callable[..., Any]) -> Callable[..., Any]:
         """The rewritten function. What is not an array, in or out, passes around the trace."""
@@ -84,11 +86,17 @@ class Rewriter:
             return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
         if not compat.is_jaxpr(value):
             return value
-        types = [var.aval for var in value.invars]
-        closed = jax.make_jaxpr(functools.partial(self._run, value))(*types)
+        key = value, self.fuses, self.in_control_flow
+        if key not in self._done:
+            self._done[key] = self._program(value)
+        return self._done[key]
+
+    def _program(self, jaxpr: Any) -> Any:
+        types = [var.aval for var in jaxpr.invars]
+        closed = jax.make_jaxpr(functools.partial(self._run, jaxpr))(*types)
         if closed.consts:  # Not every primitive's jaxpr may have constants, but a jit's may.
             closed = jax.make_jaxpr(jax.jit(jaxpr_as_fun(closed)))(*types)
-        return compat.in_form_of(value, closed)
+        return compat.in_form_of(jaxpr, closed)
 
     def _bind(self, eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
         name, params = eqn.primitive.name, eqn.params
@@ -112,8 +120,8 @@ class Rewriter:
             if policy is not None:
                 params["policy"] = remat.Policy(policy)
         elif (reason := why_not_entered(eqn)) and any(
-            len(path) > 1 and path[-1].primitive.name in contractions.DROP_INS
-            for path in nested(eqn)
+            inner is not eqn and inner.primitive.name in contractions.DROP_INS
+            for inner in distinct([eqn])
         ):
             selection.require_fallback(reason)
         results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(params))

@@ -25,6 +25,10 @@ from jax_xpu_dnn.transform.graph import Atom, Graph, Replacements, aval, rebuild
 
 _WIDE_TYPES = (np.dtype(np.float32), np.dtype(np.float64))
 
+# A normalization has a handful. Each sum repeats all the factors that it takes, so following a
+# chain of any length would make the program grow with that length's square.
+_MOST_FACTORS = 12
+
 
 @dataclasses.dataclass(frozen=True)
 class _Statistic:
@@ -53,7 +57,7 @@ class _Terms:
         return self.scales + ([self.mean] if self.mean else [])
 
 
-def _factorize(graph: Graph, total: JaxprEqn) -> tuple[_Terms, list[int]]:
+def _factorize(graph: Graph, total: JaxprEqn) -> tuple[_Terms, list[int]] | None:
     """The terms, and the summed axes along which all of their scales are constant."""
     shape = aval(total.invars[0]).shape
     terms, inner = _Terms(), [axis for axis in total.params["axes"] if shape[axis] != 1]
@@ -66,26 +70,31 @@ def _factorize(graph: Graph, total: JaxprEqn) -> tuple[_Terms, list[int]]:
             terms.scales.append(scale)
         return bool(constant)
 
-    def visit(atom: Atom, *, may_split: bool) -> None:
+    # Each with whether it may still be split: a reduction does absorb one product of full arrays.
+    pending = [(total.invars[0], True)]
+    for _ in range(_MOST_FACTORS):
+        atom, may_split = pending.pop()
         eqn = graph.producer(atom)
         name = compat.known_name(eqn)
         operands = eqn.invars if eqn else []
         if name == "neg":
             terms.sign = -terms.sign
-            visit(operands[0], may_split=may_split)
+            pending.append((operands[0], may_split))
         elif name not in ("mul", "div") or any(aval(x).dtype != aval(atom).dtype for x in operands):
             terms.arrays.append(atom)
         elif aval(operands[0]).shape == shape and take_scale(operands[1], divides=name == "div"):
-            visit(operands[0], may_split=may_split)
+            pending.append((operands[0], may_split))
         elif name == "mul" and aval(operands[1]).shape == shape and take_scale(operands[0]):
-            visit(operands[1], may_split=may_split)
+            pending.append((operands[1], may_split))
         elif name == "mul" and may_split and all(aval(x).shape == shape for x in operands):
-            for operand in operands:  # A reduction does absorb one product of full arrays.
-                visit(operand, may_split=False)
+            pending += [(operand, False) for operand in reversed(operands)]
         else:
             terms.arrays.append(atom)
+        if not pending:
+            break
+    else:
+        return None
 
-    visit(total.invars[0], may_split=True)
     for other, centred in (terms.arrays, terms.arrays[::-1]) if len(terms.arrays) == 2 else ():
         eqn = graph.producer(centred)
         if eqn and compat.known_name(eqn) == "sub" and aval(eqn.invars[0]).shape == shape:
@@ -132,7 +141,9 @@ def simplify(graph: Graph) -> Graph:
         return graph
     replacements: Replacements = {}
     for eqn in graph.eqns:
-        terms, inner = _factorize(graph, eqn) if _is_gradient_sum(eqn) else (_Terms(), [])
+        if not _is_gradient_sum(eqn) or (factorized := _factorize(graph, eqn)) is None:
+            continue
+        terms, inner = factorized
         sources = [statistic.source for statistic in terms.statistics]
         if any(aval(source).ndim for source in sources):
             operands = [*terms.arrays, *sources]
