@@ -24,8 +24,8 @@ from jax_xpu_dnn.transform.graph import aval
 
 PRIMITIVES = ("reduce_window_max", "reduce_window_min", "select_and_scatter_add")
 
-# The program grows with the window, and a tap's index is one signed byte.
-_MAX_TAPS = 81
+# The program grows with the window. And the larger that is, the less there is for lax to scatter.
+_MAX_TAPS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +42,24 @@ class _Pool:
         """Those that the pool does not leave as they are."""
         per_axis = zip(self.window, self.stride, self.padding, strict=True)
         return [axis for axis, entry in enumerate(per_axis) if entry != (1, 1, (0, 0))]
+
+    def padded(self, shape: Shape) -> Shape:
+        return tuple(n + low + high for n, (low, high) in zip(shape, self.padding, strict=True))
+
+    def windows(self, shape: Shape) -> Shape:
+        """How many there are along each axis."""
+        per_axis = zip(self.padded(shape), self.window, self.stride, strict=True)
+        return tuple((n - size) // step + 1 for n, size, step in per_axis)
+
+    def reads(self, shape: Shape) -> float:
+        """How often the windows read each element of the padded input, on average."""
+        windows, padded = self.windows(shape), self.padded(shape)
+        return math.prod(windows[i] * self.window[i] / padded[i] for i in self.axes)
+
+    @property
+    def shifts(self) -> list[int]:
+        """Along each pooled axis, the most windows that an element can be in."""
+        return [-(-self.window[i] // self.stride[i]) for i in self.axes]
 
     def taps(self, x: jax.Array) -> Iterator[jax.Array]:
         """For each tap, in row-major order, its value in every window."""
@@ -74,7 +92,7 @@ def _scatter(pool: _Pool, shape: Shape, winners: jax.Array, dy: jax.Array) -> ja
     position_axes = [axis + 1 + index for index, axis in enumerate(pooled)]
     rank = len(shape) + len(pooled)
     terms = []
-    for shifts in itertools.product(*(range(-(-pool.window[i] // pool.stride[i])) for i in pooled)):
+    for shifts in itertools.product(*map(range, pool.shifts)):
         pads = [(0, 0, 0)] * len(shape)
         tap, in_window = jnp.zeros((1,) * rank, np.int32), jnp.ones((1,) * rank, bool)
         for axis, position_axis, shift in zip(pooled, position_axes, shifts, strict=True):
@@ -99,7 +117,11 @@ def _scatter(pool: _Pool, shape: Shape, winners: jax.Array, dy: jax.Array) -> ja
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _extreme(pool: _Pool, x: jax.Array) -> jax.Array:
-    return functools.reduce(lax.max if pool.largest else lax.min, pool.taps(x))
+    select, start = (lax.max, -np.inf) if pool.largest else (lax.min, np.inf)
+    # XLA writes the padded input out for our taps, which only overlapping windows repay.
+    if pool.padded(x.shape) != x.shape and pool.reads(x.shape) < 2:
+        return lax.reduce_window(x, start, select, pool.window, pool.stride, pool.padding)
+    return functools.reduce(select, pool.taps(x))
 
 
 @_extreme.defjvp
@@ -139,6 +161,9 @@ def replacement(eqn: JaxprEqn, operands: Sequence[jax.Array]) -> jax.Array | Non
             0 in aval(atom).shape or aval(atom).weak_type for atom in (*eqn.invars, *eqn.outvars)
         )
     ):
+        return None
+    # Each element looks at every window that could hold it, even where the input has few.
+    if math.prod(pool.shifts) > 4 * pool.reads(x.shape):
         return None
     if is_gradient:
         return _scatter(pool, x.shape, _winners(pool, x), jnp.asarray(operands[0]))
