@@ -19,7 +19,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 XDIST = -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: build demo test lint format notebooks test-install bench bench-models clean
+.PHONY: build demo test lint format notebooks test-install bench bench-models bench-cliffs clean
 .PHONY: build-sycl test-sycl test-install-sycl test-intel-gpu check-intel-gpus
 .PHONY: build-cuda test-cuda sanitize-cuda bench-cuda
 .PHONY: dist test-wheels test-newest-jax test-docs fuzz test-large
@@ -93,6 +93,9 @@ endif
 
 bench-models: build $(VENV)/bench.group
 	python -m benchmarks.models $(ARGS)
+
+bench-cliffs: build
+	python -m benchmarks.cliffs $(ARGS)
 
 build-sycl: $(SYCL_BUILD)/build.ninja
 	$(SYCL_VENV)/bin/cmake --build $(SYCL_BUILD) --target _sycl

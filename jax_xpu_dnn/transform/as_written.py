@@ -1,7 +1,8 @@
-"""The convolutions and matmuls that "auto" does not touch on a CPU, for what surrounds them.
+"""The convolutions and matmuls that "auto" does not touch on a CPU.
 
-Most choices are made at lowering, from a call's shapes. These need what is lost by then: the
-layout that the user wrote, or the operations before and after.
+A call of ours can still go to XLA at lowering, but in a canonical form. What XLA makes of a thin
+operation depends on the order of its axes and on its neighbours, so only the user's own equation
+is sure to be as fast as under `jax.jit`.
 """
 
 from __future__ import annotations
@@ -10,14 +11,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jax_xpu_dnn.backends import cpu_choice, selection
+from jax_xpu_dnn.ops import lax_forms
 from jax_xpu_dnn.problem import Call, Convolution, Matmul, channels_last
 from jax_xpu_dnn.transform import axes
 from jax_xpu_dnn.transform.graph import ELEMENTWISE, REDUCTIONS, Atom, Graph, aval
-
-REASON = "XLA is faster at it as it is written, with the operations around it"
 
 # From this depth on, the sums take much longer than writing the result and reading it again.
 _DEEP = 128
@@ -76,7 +77,8 @@ def is_faster(
     """
     problem, params = call.problem, eqn.params
     if not isinstance(problem, Convolution):
-        return _product_is_fused(graph, eqn, problem, sources)
+        is_fused = _product_is_fused(graph, eqn, problem, sources)
+        return is_fused or cpu_choice.left_to_xla(call, types) is not None
     # Our own lax forms keep a NaN in its group, and avoid what XLA gets wrong or cannot hold.
     if (
         problem.groups > 1
@@ -91,3 +93,13 @@ def is_faster(
         cpu_choice.thin_layer(call, types, in_direct_loop=is_direct)
         or (is_direct and problem.multiply_adds(*(x.shape for x in types)) < 1 << 16)
     )
+
+
+def reason(eqn: JaxprEqn) -> str:
+    """For people to read, about an equation that stayed."""
+    lhs, rhs, result = map(aval, (*eqn.invars, *eqn.outvars))
+    if eqn.primitive.name != "dot_general":
+        return "with so few channels or pixels, XLA's loop is faster than our kernels"
+    problem = lax_forms.labelled(eqn.params["dimension_numbers"], lhs.ndim, rhs.ndim)
+    call = Call(problem, result.dtype, "auto", lax.Precision.DEFAULT)
+    return cpu_choice.left_to_xla(call, (lhs, rhs)) or "XLA fuses it with its neighbours"

@@ -19,7 +19,7 @@ from jax_xpu_dnn import compat, primitives
 from jax_xpu_dnn.problem import Call, Convolution, Matmul, Pass
 from jax_xpu_dnn.transform import axes, chains
 from jax_xpu_dnn.transform.chains import Chain
-from jax_xpu_dnn.transform.contractions import call_of
+from jax_xpu_dnn.transform.contractions import DROP_INS, call_of
 from jax_xpu_dnn.transform.graph import Graph, Replacements, aval, rebuild
 
 _SCOPE = "jax_xpu_dnn_normalization"
@@ -35,7 +35,7 @@ def made(eqn: JaxprEqn) -> bool:
 
 def _forward_part(graph: Graph) -> Graph | None:
     """What the forward contractions depend on, if the graph has backward ones too."""
-    contractions = [eqn for eqn in graph.eqns if call_of(eqn)]
+    contractions = [eqn for eqn in graph.eqns if call_of(eqn) or eqn.primitive.name in DROP_INS]
     forward = [eqn for eqn in contractions if not compat.is_from_backward_pass(eqn)]
     operands = [atom for eqn in forward for atom in eqn.invars]
     return graph.computing(operands) if len(forward) < len(contractions) else None

@@ -19,7 +19,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jax_xpu_dnn import compat
-from jax_xpu_dnn.problem import Shape
+from jax_xpu_dnn.problem import Shape, accumulator_type
 from jax_xpu_dnn.transform.graph import aval
 
 PRIMITIVES = ("reduce_window_max", "reduce_window_min", "select_and_scatter_add")
@@ -70,9 +70,14 @@ class _Pool:
             yield lax.slice(x, start, limit, self.stride)
 
 
+def _widened(x: jax.Array) -> jax.Array:
+    """XLA has no 16-bit arithmetic, and would round again after every selection."""
+    return x.astype(accumulator_type(x.dtype))
+
+
 def _winners(pool: _Pool, x: jax.Array) -> jax.Array:
     """The tap that lax selects in each window: the first of equals, by the same comparisons."""
-    taps = pool.taps(lax.stop_gradient(x))
+    taps = pool.taps(_widened(lax.stop_gradient(x)))
     best = next(taps)
     winner = jnp.zeros_like(best, np.int8)
     for index, tap in enumerate(taps, 1):
@@ -105,12 +110,14 @@ def _scatter(pool: _Pool, shape: Shape, winners: jax.Array, dy: jax.Array) -> ja
             in_window &= offset < pool.window[axis]
         won, share = (
             lax.expand_dims(lax.pad(array, np.zeros((), array.dtype), pads), position_axes)
-            for array in (winners, dy)
+            for array in (winners, _widened(dy))
         )
         terms.append(jnp.where(won == jnp.where(in_window, tap, -1).astype(np.int8), share, 0))
     padded = [blocks[i] * pool.stride[i] if i in blocks else n for i, n in enumerate(shape)]
     sharding = jax.typeof(dy).sharding if compat.is_partitioned(jax.typeof(dy)) else None
-    dx = lax.reshape(functools.reduce(jnp.add, terms), padded, out_sharding=sharding)
+    dx = lax.reshape(
+        functools.reduce(jnp.add, terms).astype(dy.dtype), padded, out_sharding=sharding
+    )
     start = [low for low, _ in pool.padding]
     return lax.slice(dx, start, [low + size for low, size in zip(start, shape, strict=True)])
 

@@ -82,7 +82,7 @@ def _record(path: Sequence[JaxprEqn], target: selection.Target) -> Record | None
     if call is None:
         reasons = (*map(rewrite.why_not_entered, callers), contractions.why_lax_keeps(eqn))
         op = "matmul" if name == "dot_general" else "convolution"
-        reason = "; ".join(filter(None, reasons)) or as_written.REASON
+        reason = "; ".join(filter(None, reasons)) or as_written.reason(eqn)
         return Record(op, shapes, "xla", f"lax.{name}", reason)
 
     mesh = operands[0].sharding.mesh

@@ -11,6 +11,8 @@ from tests.transform.checks import check_values, conv, equations, random
 # Longer than Python's limit on recursion.
 LONG = 1100
 
+pytestmark = pytest.mark.usefixtures("native")
+
 
 def repeated(step, count):
     def function(x, w):
