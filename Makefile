@@ -13,7 +13,7 @@ INTEL_GPU ?= level_zero:gpu
 # The interpreters for the wheels. Those that are not set come from conda-forge.
 PYTHON_311 ?= build/python3.11/bin/python
 PYTHON_312 ?= build/python3.12/bin/python
-PYTHON_NEWEST ?= build/python3.14/bin/python
+PYTHON_NEWEST ?= build/python3.15/bin/python
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
@@ -57,8 +57,8 @@ format: $(VENV)/lint.group
 notebooks: build $(VENV)/notebooks.group
 	python -m notebooks.run
 
-test-install: $(VENV)/build.group
-	bash tests/release/install.sh
+test-install: $(VENV)/build.group $(PYTHON_NEWEST)
+	bash tests/release/install.sh $(abspath $(PYTHON_NEWEST))
 
 test-docs: build $(VENV)/bench.group
 	python -m tests.release.doc_examples

@@ -1,5 +1,6 @@
 """What the files in dist/ hold. `make test-wheels` builds them, and runs this under pytest."""
 
+import re
 import subprocess
 import tarfile
 import zipfile
@@ -41,6 +42,14 @@ def test_the_extension_has_one_export_and_no_stand_ins_or_search_path(wheel, tmp
     assert exports.split() == ["PyInit__cpu"]
     assert b"emulated" not in extension.read_bytes().lower()
     assert "PATH)" not in output("readelf", "--dynamic", extension)
+
+
+def test_the_extension_has_the_headers_of_the_oldest_supported_jaxlib(wheel, tmp_path):
+    zipfile.ZipFile(wheel).extractall(tmp_path)
+    (extension,) = tmp_path.rglob("*.so")
+    # The module's `jaxlib_version`. It cannot be imported here, since it may be for another Python.
+    versions = re.findall(rb"(?<=\0)\d+\.\d+\.\d+(?=\0)", extension.read_bytes())
+    assert versions == [b"0.10.2"]
 
 
 def test_auditwheel_agrees_with_the_tag(wheel):
