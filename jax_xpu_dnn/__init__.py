@@ -25,8 +25,8 @@ from jax_xpu_dnn.ops.matmul import inner_product, matmul
 from jax_xpu_dnn.ops.nc4hw import nc4hw_to_nchw, nchw_to_nc4hw
 from jax_xpu_dnn.post_ops import Binary, Dropout, Eltwise, PRelu, Sum, dropout_mask
 from jax_xpu_dnn.quantized import Quantized, quantize
+from jax_xpu_dnn.transform.calling.wrapper import accelerate
 from jax_xpu_dnn.transform.report import explain
-from jax_xpu_dnn.transform.wrapper import accelerate
 
 __version__ = "0.1.0"
 

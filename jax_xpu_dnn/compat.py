@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
+import sys
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jaxlib
+from jax.experimental import checkify
 from jax.extend import linear_util
 from jax.extend.core import JaxprEqn, Primitive, primitives
 from jax.interpreters import mlir
@@ -142,6 +146,27 @@ def is_plain_jit(eqn: JaxprEqn) -> bool:
 def is_from_backward_pass(eqn: JaxprEqn) -> bool:
     """Whether reverse mode wrote this equation. JAX records that only among its names."""
     return "transpose(" in str(eqn.source_info.name_stack)
+
+
+def is_traced_directly_by_jit() -> bool:
+    """Whether `jax.jit` itself, with no other function between, called into this package."""
+    modules = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    for module in itertools.dropwhile(lambda name: name.startswith(f"{__package__}."), modules):
+        if module == "jax._src.pjit":
+            return True
+        if not module.startswith("jax._src.") or module == "jax._src.api":  # Such as `jax.grad`.
+            break
+    return False
+
+
+def set_checkify_rule(primitive: Any, rule: Rule) -> None:
+    """`rule(error, enabled_errors, *operands, **params)` gives the new error and the results.
+
+    The table is private to JAX. A release that moves it is no reason to stop.
+    """
+    getattr(sys.modules[checkify.Error.__module__], "error_checks", {})[primitive] = rule
 
 
 def varying_axes(aval: Any) -> Any:

@@ -13,7 +13,7 @@ from jax.interpreters import batching, mlir
 
 from jax_xpu_dnn import compat
 from jax_xpu_dnn.backends import cuda, selection, xla, xla_on_cpu, xla_on_cuda
-from jax_xpu_dnn.primitives import automatic_sharding, tapwise
+from jax_xpu_dnn.primitives import automatic_sharding, debugging, tapwise
 from jax_xpu_dnn.primitives.vectorize import batch_call
 from jax_xpu_dnn.problem import Call
 
@@ -67,8 +67,8 @@ def define(name: str, bind: Callable[..., Any], *, multiple_results: bool) -> Pr
     compiled = jax.jit(bind, static_argnums=0)
 
     def run_eagerly(*operands: Any, **params: Any) -> Any:
-        with jax.disable_jit(False):
-            return compiled(Call(**params), *operands)
+        call = Call(**params)
+        return debugging.run_compiled(call.problem.name, lambda: compiled(call, *operands))
 
     def batch(operands: Sequence[Any], axes: Sequence[int | None], **params: Any) -> Any:
         call, operands = batch_call(Call(**params), operands, axes)
@@ -77,6 +77,7 @@ def define(name: str, bind: Callable[..., Any], *, multiple_results: bool) -> Pr
 
     primitive.def_abstract_eval(abstract_eval)
     primitive.def_impl(run_eagerly)
+    debugging.support_checkify(primitive)
     batching.primitive_batchers[primitive] = batch
     compat.allow_jax_partitioning(primitive)
     for platform in (None, *selection.PLATFORMS):

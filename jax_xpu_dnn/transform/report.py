@@ -14,9 +14,9 @@ from jax.extend.core import JaxprEqn
 
 from jax_xpu_dnn.backends import selection
 from jax_xpu_dnn.problem import Matmul, Shape
-from jax_xpu_dnn.transform import as_written, contractions, normalization, rewrite
+from jax_xpu_dnn.transform import as_written, contractions, normalization, rewrite, static
+from jax_xpu_dnn.transform.calling.wrapper import Accelerated
 from jax_xpu_dnn.transform.graph import aval, nested
-from jax_xpu_dnn.transform.wrapper import Program
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,11 +106,11 @@ def explain(fn: Callable[..., Any]) -> Callable[..., Report]:
     Nothing is compiled or run, so `jax.ShapeDtypeStruct` may stand for an array. Each record has
     `op`, `shapes`, `backend`, `kernel` and `reason`, and the list prints as a table.
     """
-    program = Program(fn)
+    accelerated = Accelerated(fn, {})
 
     def explained(*args: Any, **kwargs: Any) -> Report:
-        jaxpr, arrays = program.trace(args, kwargs)
-        target = _target(arrays)
+        jaxpr, leaves = accelerated._jaxpr(args, kwargs)
+        target = _target([*filter(static.is_array, leaves)])
         records = (_record(path, target) for eqn in jaxpr.eqns for path in nested(eqn))
         return Report(filter(None, records))
 

@@ -66,10 +66,14 @@ class Rewriter:
             jaxpr, (result_skeleton, _) = jax.make_jaxpr(
                 lambda *traced: static.split(original(*skeleton.fill(traced))), return_shape=True
             )(*arrays)
-            with selection.use_backend(self.backend), selection.fast_math(self.fast_math):
-                return result_skeleton.fill(self._run(jaxpr, *arrays))
+            return result_skeleton.fill(self.evaluate(jaxpr, arrays))
 
         return rewritten
+
+    def evaluate(self, jaxpr: Any, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        """The results of the rewritten jaxpr."""
+        with selection.use_backend(self.backend), selection.fast_math(self.fast_math):
+            return self._run(jaxpr, *arguments)
 
     def _run(self, jaxpr: Any, *arguments: Any) -> tuple[Any, ...]:
         graph = sums.simplify(Graph.of(jaxpr))

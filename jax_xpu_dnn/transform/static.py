@@ -1,10 +1,10 @@
-"""Separates the arrays in a pytree, which are traced, from all else, which is static."""
+"""Separates the arrays in a pytree from its other leaves, which cannot pass through a trace."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,10 +13,15 @@ import numpy as np
 _TRACED = object()
 
 
-def _is_array(leaf: Any) -> bool:
+def is_array(leaf: Any) -> bool:
     if isinstance(leaf, (np.ndarray, np.generic)):
         return leaf.dtype.kind not in "OSUMm"
     return isinstance(leaf, (jax.Array, jax.core.Tracer, jax.Ref, jax.ShapeDtypeStruct))
+
+
+def key(leaf: Any) -> tuple[type, Any]:
+    """Tells apart 1, 1.0 and True, and 0.0 and -0.0, which give different programs."""
+    return type(leaf), repr(leaf) if isinstance(leaf, (float, complex)) else leaf
 
 
 @jax.tree_util.register_static
@@ -27,28 +32,19 @@ class Skeleton:
     structure: Any
     leaves: tuple[Any, ...]
 
-    def fill(self, arrays: Sequence[Any]) -> Any:
-        remaining = iter(arrays)
-        leaves = (next(remaining) if leaf is _TRACED else leaf for leaf in self.leaves)
-        return jax.tree.unflatten(self.structure, leaves)
+    @property
+    def static_leaves(self) -> list[Any]:
+        return [leaf for leaf in self.leaves if leaf is not _TRACED]
 
-    def check_hashable(self) -> None:
-        for leaf in self.leaves:
-            try:
-                hash(leaf)
-            except TypeError:
-                raise TypeError(
-                    f"an argument holds {leaf!r}, which is neither an array nor hashable: "
-                    "whatever is not an array is static, and selects the compiled program"
-                ) from None
+    def fill(self, arrays: Sequence[Any], convert: Callable[[Any], Any] = lambda x: x) -> Any:
+        """The pytree, with its static leaves passed through `convert`."""
+        remaining = iter(arrays)
+        leaves = (next(remaining) if leaf is _TRACED else convert(leaf) for leaf in self.leaves)
+        return jax.tree.unflatten(self.structure, leaves)
 
     @functools.cached_property
     def _key(self) -> tuple[Any, ...]:
-        # 1, 1.0 and True are equal, as are 0.0 and -0.0, yet they give different programs.
-        return self.structure, tuple(
-            (type(leaf), repr(leaf) if isinstance(leaf, (float, complex)) else leaf)
-            for leaf in self.leaves
-        )
+        return self.structure, tuple(map(key, self.leaves))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Skeleton) and self._key == other._key
@@ -59,5 +55,5 @@ class Skeleton:
 
 def split(tree: Any) -> tuple[Skeleton, list[Any]]:
     leaves, structure = jax.tree.flatten(tree)
-    static = tuple(_TRACED if _is_array(leaf) else leaf for leaf in leaves)
-    return Skeleton(structure, static), [leaf for leaf in leaves if _is_array(leaf)]
+    static = tuple(_TRACED if is_array(leaf) else leaf for leaf in leaves)
+    return Skeleton(structure, static), [leaf for leaf in leaves if is_array(leaf)]

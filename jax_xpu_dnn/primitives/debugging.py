@@ -1,0 +1,47 @@
+"""Makes our primitives behave like lax's under JAX's debugging tools."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import checkify
+from jax.extend.core import Primitive
+
+from jax_xpu_dnn import compat
+from jax_xpu_dnn.backends import xla_on_cpu
+from jax_xpu_dnn.problem import Call
+
+
+def run_compiled(name: str, run: Callable[[], Any]) -> Any:
+    """Makes an eager call through `jax.jit`, as one step that the debugging options do not enter.
+
+    On a NaN, `jax.debug_nans` would run the jitted function eagerly, which leads back here.
+    """
+    config: Any = jax.config
+    tests = {"nan": jnp.isnan} if config.jax_debug_nans else {}
+    tests |= {"inf": jnp.isinf} if config.jax_debug_infs else {}
+    if not tests and not config.jax_disable_jit:
+        return run()
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        results = run()
+        for kind, test in tests.items():
+            if any(test(result).any() for result in jax.tree.leaves(results)):
+                raise FloatingPointError(f"invalid value ({kind}) encountered in {name}")
+    return results
+
+
+def support_checkify(primitive: Primitive) -> None:
+    """A kernel shows only its last result, so the checks are made on the same call in plain lax."""
+
+    def rule(error: Any, enabled: Any, *operands: Any, **params: Any) -> tuple[Any, Any]:
+        if wanted := enabled & checkify.float_checks:
+            in_lax = functools.partial(xla_on_cpu.evaluate, Call(**params))
+            errors = error, checkify.checkify(in_lax, wanted)(*operands)[0]
+            error, _ = checkify.checkify(lambda: [*map(checkify.check_error, errors)], enabled)()
+        return error, primitive.bind(*operands, **params)
+
+    compat.set_checkify_rule(primitive, rule)

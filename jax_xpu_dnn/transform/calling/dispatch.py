@@ -1,0 +1,162 @@
+"""Finds or makes the program for a call, and decides which Python numbers are static."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from jax_xpu_dnn.transform.calling import nnx_state
+from jax_xpu_dnn.transform.calling.arguments import Arguments, Roles, Signature, Tree, declare
+from jax_xpu_dnn.transform.calling.options import Options
+from jax_xpu_dnn.transform.calling.program import Function, Program, TracingError
+
+T = TypeVar("T")
+Use = Callable[[Program, Arguments], T]
+
+# Of each kind, signatures and programs, for one function. The oldest goes first.
+_MOST_KEPT = 1024
+
+# Each trial traces the function. The numbers that are undecided after the last one stay static.
+_MOST_TRIALS = 32
+
+# A few values of a static argument are a model's modes or sizes. This many are likely a mistake.
+_VALUES_BEFORE_WARNING = 8
+
+
+class Dispatcher:
+    """The programs of one function under one set of options."""
+
+    def __init__(self, function: Function, options: Options) -> None:
+        self.function, self._options = function, options
+        self._signatures = collections.OrderedDict[Hashable, Signature]()
+        self._programs = collections.OrderedDict[Hashable, Program]()
+        self._values: dict[str, list[Any]] | None = {}  # By static argument. None after a warning.
+        self._meets_objects = False
+
+    def clear(self) -> None:
+        for program in list(self._programs.values()):
+            program.jitted.clear_cache()
+        self._programs.clear()
+        self._signatures.clear()
+        if self._values:
+            self._values = {}
+
+    def dispatch(self, tree: Tree, use: Use[T]) -> T:
+        """Calls `use` with the program for these arguments, which it may trace."""
+        if self._options.static:
+            tree = declare(tree, self._options.static, self.function.carried)
+        # Looking for nnx objects takes longer than a whole call, so it is done only for a new
+        # signature. The first call looks at once: objects that refer to each other are no pytree.
+        if self._signatures and not self._meets_objects:
+            arguments = Arguments.of(tree, tree)
+            signature = self._signatures.get(arguments.treedef)
+            if signature and (roles := signature.known_roles.get(arguments.classes)):
+                return self._use(signature, roles, arguments, use)
+        self._meets_objects = self._meets_objects or nnx_state.holds_object(tree)
+        with nnx_state.arguments_scope(tree, self._meets_objects) as flat:
+            arguments = Arguments.of(tree, flat)
+            signature = self._signatures.get(arguments.treedef)
+            if signature is None:
+                signature = Signature(arguments, self.function.carried, self.function.signature)
+                _remember(self._signatures, arguments.treedef, signature)
+            return self._use(signature, signature.roles(arguments), arguments, use)
+
+    def _use(self, signature: Signature, roles: Roles, arguments: Arguments, use: Use[T]) -> T:
+        key = _key(signature, roles, arguments)
+        program = self._programs.get(key)
+        if not program or program.fingerprints != signature.fingerprints(arguments.leaves, roles):
+            program = Program(self.function, self._options, signature, roles, arguments)
+            self._add(program, arguments)
+        try:
+            return use(program, arguments)
+        except TracingError as error:
+            failure = error.args[0]
+        except OverflowError as error:  # An int may not fit JAX's type.
+            failure = error
+        if not roles.numbers:
+            raise failure
+        program = self._with_fewest_static(signature, roles, arguments)
+        signature.keep_static({*roles.numbers} - {*program.roles.numbers})
+        self._add(program, arguments)
+        return use(program, arguments)
+
+    def _add(self, program: Program, arguments: Arguments) -> None:
+        _remember(self._programs, _key(program.signature, program.roles, arguments), program)
+        self._warn_of_churn(program, arguments)
+
+    def _with_fewest_static(
+        self, signature: Signature, roles: Roles, arguments: Arguments
+    ) -> Program:
+        """Finds by trial which numbers can be traced, after tracing all of them has failed.
+
+        A need for a value shows as any kind of error, from a shape's check to a failed look-up. If
+        the function fails with all its numbers static too, that error is the user's to see.
+        """
+
+        def trial(numbers: set[int]) -> Program | Exception:
+            own = roles.with_static(numbers)
+            program = Program(self.function, self._options, signature, own, arguments)
+            try:
+                program.trace(arguments)
+            except TracingError as error:
+                return error.args[0]  # type: ignore[no-any-return]
+            except OverflowError as error:
+                return error
+            return program
+
+        static = {*roles.numbers}
+        best = trial(static)
+        if isinstance(best, Exception):
+            raise best
+        by_argument = ([i for i in roles.numbers if i in x.leaves] for x in signature.parameters)
+        groups = collections.deque(filter(None, by_argument))
+        for _ in range(_MOST_TRIALS):
+            if not groups:
+                break
+            group = groups.popleft()
+            fewer = static - {*group}
+            if fewer and isinstance(program := trial(fewer), Program):
+                static, best = fewer, program
+            elif len(group) > 1:
+                groups += group[: len(group) // 2], group[len(group) // 2 :]
+        return best
+
+    def _warn_of_churn(self, program: Program, arguments: Arguments) -> None:
+        seen = self._values
+        if seen is None:
+            return
+        for name, value in program.static_values(arguments).items():
+            values = seen.setdefault(name, [])
+            values += [] if value in values else [value]
+            if len(values) >= _VALUES_BEFORE_WARNING:
+                self._values = None
+                warnings.warn(
+                    f"accelerate has made {len(values)} programs for {self.function.name}, since "
+                    f"{name} is static and keeps changing. Each takes a compilation: keep it the "
+                    "same, or pass what changes as an array, alone or in a pytree.",
+                    stacklevel=_frames_to_caller(),
+                )
+                return
+
+
+def _key(signature: Signature, roles: Roles, arguments: Arguments) -> Hashable:
+    return signature, roles.static, signature.static_values(arguments.leaves, roles.static)
+
+
+def _frames_to_caller() -> int:
+    """The `stacklevel` at which a warning from the calling function points outside this package."""
+    packages = (
+        frame.f_globals.get("__package__") for frame, _ in traceback.walk_stack(sys._getframe(1))
+    )
+    return 1 + sum(1 for _ in itertools.takewhile(lambda name: name == __package__, packages))
+
+
+def _remember(cache: collections.OrderedDict[Hashable, T], key: Hashable, value: T) -> None:
+    cache[key] = value
+    if len(cache) > _MOST_KEPT:
+        cache.popitem(last=False)

@@ -1,0 +1,224 @@
+"""One `jax.jit` of the rewritten function, for one signature and one set of static values.
+
+An argument without static leaves reaches `jax.jit` just as it is. Of any other, `jax.jit` sees the
+list of its traced leaves.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jax_xpu_dnn.backends.selection import requested_backend
+from jax_xpu_dnn.transform.calling import contents, nnx_state
+from jax_xpu_dnn.transform.calling.arguments import Arguments, Parameter, Roles, Signature, Tree
+from jax_xpu_dnn.transform.calling.options import Options, leaf_shardings
+from jax_xpu_dnn.transform.calling.results import Results, ResultsWithUpdates
+from jax_xpu_dnn.transform.rewrite import Rewriter
+
+
+@dataclasses.dataclass(frozen=True)
+class Function:
+    """What programs know of the user's function. They refer to it weakly, so that it can go."""
+
+    reference: Callable[[], Any]
+    carried: int  # How many first arguments it brings along.
+    name: str
+    signature: inspect.Signature | None
+    code: Any  # For the file and line in JAX's messages.
+
+
+class TracingError(Exception):
+    """The user's function raised `args[0]` while it was being traced."""
+
+
+class _Named:
+    """A function under the user's names, which JAX puts into its programs and messages."""
+
+    def __init__(self, run: Callable[..., Any], function: Function, names: Sequence[str]) -> None:
+        self._run = run
+        self.__name__ = self.__qualname__ = function.name
+        if function.code is not None:
+            self.__code__ = function.code
+        unique = (name + "_" * names[:i].count(name) for i, name in enumerate(names))
+        self.__signature__ = inspect.Signature(
+            [
+                *(inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in unique),
+                inspect.Parameter("_keywords", inspect.Parameter.VAR_KEYWORD),
+            ]
+        )
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._run(*args, **kwargs)
+
+
+class Program:
+    def __init__(
+        self,
+        function: Function,
+        options: Options,
+        signature: Signature,
+        roles: Roles,
+        arguments: Arguments,
+    ) -> None:
+        self._function, self._options = function, options
+        self.signature, self.roles = signature, roles
+        self.fingerprints = signature.fingerprints(arguments.leaves, roles)
+        self._static = {i: arguments.leaves[i] for i in roles.static}
+
+        # For each argument of `jax.jit`: None if it is the user's own, else the traced positions.
+        self._operands: dict[Parameter, list[int] | None] = {}
+        self._with_objects: list[Parameter] = []
+        for parameter in signature.parameters:
+            if nnx_state.holds_object(parameter.value(arguments.given, function.carried)):
+                self._with_objects.append(parameter)
+            traced = [i for i in parameter.leaves if i not in self._static]
+            # JAX's caches keep the pytree structures that they see, with any functions in them.
+            is_hidden = parameter.is_carried or parameter in self._with_objects
+            if len(traced) == len(parameter.leaves) and not is_hidden:
+                self._operands[parameter] = None
+            elif traced or (isinstance(parameter.key, int) and not parameter.declared):
+                self._operands[parameter] = traced
+        self._positional = [x for x in self._operands if isinstance(x.key, int)]
+        self._keywords = {x.key: x for x in self._operands if isinstance(x.key, str)}
+        self._donated = [
+            x
+            for x in self._operands
+            if not x.is_carried and options.donated.has(x.key, signature.count)
+        ]
+        self._all_plain = [*self._operands.values()] == [None] * len(signature.parameters)
+
+        self._shardings: dict[Parameter, Any] = {}
+        if options.in_shardings is not None:
+            own = [x for x in self._positional if not x.is_carried]
+            self._shardings = dict(zip(own, options.argument_shardings(len(own)), strict=True))
+        kind = ResultsWithUpdates if self._with_objects else Results
+        self.results = kind(options.out_shardings, self._static.values())
+        self.jitted: Any = jax.jit(self._named(self._rewritten), **self._jit_options(arguments))
+
+    @property
+    def takes_arguments_as_given(self) -> bool:
+        """Whether `jitted` has the user's calling convention, apart from its results."""
+        undeclared = [x for x in self.signature.parameters if not x.declared]
+        return self._operands == dict.fromkeys(undeclared)
+
+    @property
+    def has_objects(self) -> bool:
+        return bool(self._with_objects)
+
+    def static_values(self, arguments: Arguments) -> dict[str, Any]:
+        """All that selects this program apart from the arrays' types, under names for users."""
+        signature, positions = self.signature, self.roles.static
+        keys = signature.static_values(arguments.leaves, positions)
+        return {
+            f"the structure of the argument {x.name}, with its {len(x.leaves)} leaves,": x.treedef
+            for x in signature.parameters
+        } | {
+            f"the argument {signature.leaf_names[i]}": (key, hash(self.fingerprints.get(i)))
+            for i, key in zip(positions, keys, strict=True)
+        }
+
+    def _named(self, run: Callable[..., Any]) -> _Named:
+        return _Named(run, self._function, [x.name for x in self._positional])
+
+    def _jit_options(self, arguments: Arguments) -> dict[str, Any]:
+        options = dict(self._options.others)
+        if self._donated:
+            positional = enumerate(self._positional)
+            options["donate_argnums"] = [i for i, x in positional if x in self._donated]
+            options["donate_argnames"] = [x.key for x in self._donated if isinstance(x.key, str)]
+        if self._shardings:
+            options["in_shardings"] = [self._sharding(x, arguments) for x in self._positional]
+        if self.results.shardings is not None:
+            options["out_shardings"] = self.results.shardings
+        return options
+
+    def _sharding(self, parameter: Parameter, arguments: Arguments) -> Any:
+        entry, traced = self._shardings.get(parameter), self._operands[parameter]
+        if traced is None or entry is None or jax.tree_util.all_leaves([entry]):
+            return entry
+        value = parameter.value(arguments.given, self._function.carried)
+        return leaf_shardings(entry, value, [arguments.leaves[i] for i in traced])
+
+    def operands(self, arguments: Arguments) -> Tree:
+        """The arguments of `jitted`."""
+        if self._all_plain:
+            return arguments.tree
+
+        def operand(parameter: Parameter) -> Any:
+            if (traced := self._operands[parameter]) is None:
+                return parameter.value(arguments.tree, self._function.carried)
+            return [arguments.leaves[i] for i in traced]
+
+        keywords = {key: operand(x) for key, x in self._keywords.items()}
+        return tuple(map(operand, self._positional)), keywords
+
+    def trace(self, arguments: Arguments) -> Any:
+        args, kwargs = self.operands(arguments)
+        return self.jitted.trace(*args, **kwargs)
+
+    def _rewritten(self, /, *args: Any, **kwargs: Any) -> Any:
+        leaves = jax.tree.leaves((args, kwargs))
+        if leaves and not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            return self._run(*args, **kwargs)  # `jax.debug_nans` is looking for a NaN's origin.
+        structures: list[Any] = []
+
+        def flat(*args: Any, **kwargs: Any) -> list[Any]:
+            results, structure = jax.tree.flatten(self._run(*args, **kwargs))
+            structures.append(structure)
+            return results
+
+        rewriter = Rewriter(requested_backend())
+        try:
+            jaxpr = jax.make_jaxpr(self._named(flat))(*args, **kwargs)
+        except Exception as error:
+            raise TracingError(error) from None
+        return structures[0].unflatten(rewriter.evaluate(jaxpr, leaves))
+
+    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The user's function, from the arguments of `jitted` to its results."""
+        given = dict(zip(self._positional, args, strict=True))
+        given |= {parameter: kwargs[key] for key, parameter in self._keywords.items()}
+        leaves = dict(self._static)
+        values = {}
+        for parameter in self.signature.parameters:
+            traced = self._operands.get(parameter, [])
+            if traced is None:
+                values[parameter] = given[parameter]
+                continue
+            leaves.update(zip(traced, given.get(parameter, []), strict=True))
+            value = parameter.treedef.unflatten([leaves[i] for i in parameter.leaves])
+            values[parameter] = value.value if parameter.declared else value
+        if not isinstance(self.results, ResultsWithUpdates):
+            return self.results.pack(self._call(values))
+
+        holders = nnx_state.unflatten([values[x] for x in self._with_objects], inside=True)
+        values.update(zip(self._with_objects, holders, strict=True))
+        donated = {i for parameter in self._donated for i in parameter.leaves}
+        return self.results.run(
+            lambda: self._call(values),
+            holders,
+            [*map(self._shardings.get, self._with_objects)],
+            {i: leaf for i, leaf in leaves.items() if i not in donated},
+            donates=any(x in self._donated for x in self._with_objects),
+        )
+
+    def _call(self, values: dict[Parameter, Any]) -> Any:
+        objects = {i: self._static[i] for i in self.roles.objects}
+        before = {i: contents.tracers_in(value) for i, value in objects.items()}
+        result = self._function.reference()(
+            *(value for x, value in values.items() if isinstance(x.key, int)),
+            **{x.key: value for x, value in values.items() if isinstance(x.key, str)},
+        )
+        for i, value in objects.items():
+            if contents.tracers_in(value).keys() - before[i].keys():
+                raise TypeError(
+                    f"fn stored a traced array in its argument {self.signature.leaf_names[i]}, of "
+                    f"the type {contents.type_name(value)}, where it would be lost: return the "
+                    "array instead, or keep it in a Flax nnx object"
+                )
+        return result

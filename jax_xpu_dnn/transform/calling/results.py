@@ -1,0 +1,163 @@
+"""Takes a function's result, and the new state of its nnx arguments, through `jax.jit`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from jax_xpu_dnn import compat
+from jax_xpu_dnn.transform import static
+from jax_xpu_dnn.transform.calling import contents, nnx_state
+from jax_xpu_dnn.transform.calling.options import leaf_shardings
+
+
+class _Packed(NamedTuple):
+    """A pytree that holds more than arrays."""
+
+    skeleton: static.Skeleton
+    arrays: list[Any]
+
+
+class Results:
+    """For arguments without nnx objects. A result that holds only arrays stays as it is."""
+
+    def __init__(self, shardings: Any, static_arguments: Collection[Any]) -> None:
+        self.shardings = shardings  # The `out_shardings` for what `pack` gives.
+        self._prefix: Any = jax.tree.structure(shardings, lambda entry: entry is None)
+        self._is_whole = jax.tree_util.treedef_is_leaf(self._prefix)
+        self._static_arguments = set(map(id, static_arguments))
+
+    def pack(self, result: Any) -> Any:
+        """Packs the branch under each entry of the shardings on its own, so that they still fit."""
+        return self._prefix.unflatten(map(self._pack, self._prefix.flatten_up_to(result)))
+
+    def _pack(self, tree: Any) -> Any:
+        skeleton, arrays = static.split(tree)
+        for leaf in skeleton.static_leaves:
+            is_new = id(leaf) not in self._static_arguments
+            if is_new and contents.tracers_in(leaf, closures=True):
+                raise TypeError(
+                    f"fn returned a traced array inside a {contents.type_name(leaf)}, which is not "
+                    "a valid JAX type: register that class as a pytree, for example with "
+                    "jax.tree_util.register_dataclass"
+                )
+        return _Packed(skeleton, arrays) if skeleton.static_leaves else tree
+
+    def is_packed(self, results: Any) -> bool:
+        return any(isinstance(x, _Packed) for x in self._prefix.flatten_up_to(results))
+
+    def unpack(self, results: Any, leaves: Sequence[Any], *, update: bool = True) -> Any:
+        """The user's result. `leaves` are the arguments', whose objects change if `update`."""
+        if self._is_whole:
+            return _unpack(results)
+        return self._prefix.unflatten(map(_unpack, self._prefix.flatten_up_to(results)))
+
+
+def _unpack(tree: Any) -> Any:
+    return tree.skeleton.fill(tree.arrays) if isinstance(tree, _Packed) else tree
+
+
+@dataclasses.dataclass(frozen=True)
+class _Unchanged:
+    """Stands in an object's new state for a leaf of the arguments, which is then not copied."""
+
+    position: int
+
+
+class _Updates(NamedTuple):
+    arguments: list[Any]  # The flattened objects.
+    returned: list[Any]  # Those that were taken out of the result.
+    only_in_place: bool  # Whether the arguments have new values that the result lacks.
+
+
+class ResultsWithUpdates(Results):
+    """For arguments with nnx objects. The program returns a pair: the result, and `_Updates`."""
+
+    def __init__(self, shardings: Any, static_arguments: Collection[Any]) -> None:
+        # The objects leave the result, so their shardings are applied inside the program.
+        without_objects = jax.tree.map(
+            lambda entry: None if nnx_state.is_object(entry) else entry,
+            shardings,
+            is_leaf=nnx_state.is_object,
+        )
+        super().__init__(without_objects, static_arguments)
+        self._given_shardings = shardings
+        self.shardings = None if shardings is None else (without_objects, None)
+
+    def run(
+        self,
+        call: Callable[[], Any],
+        holders: list[Any],
+        holder_shardings: list[Any],
+        kept: Mapping[int, Any],
+        *,
+        donates: bool,
+    ) -> tuple[Any, Any]:
+        """Makes the call, and packs its result with what it did to the objects in `holders`.
+
+        `kept` has, by position, the leaves of the arguments that the caller can go on using.
+        """
+        objects = nnx_state.objects_in(holders)
+        changes = nnx_state.watch(objects)
+        whole_result = call()
+        result, returned = nnx_state.take_objects(whole_result)
+        new_leaves = changes()
+        # Objects that were only read are not written to, so they may belong to an outer trace.
+        changed = objects if new_leaves is not None or donates else []
+        if not changed and not returned:
+            return self.pack(result), None
+
+        in_result = set(map(id, jax.tree.leaves(nnx_state.flatten(whole_result, tag=None))))
+        only_in_place = any(_is_traced(x) and id(x) not in in_result for x in new_leaves or ())
+        structure: Any
+        state, structure = jax.tree.flatten(nnx_state.flatten((changed, returned)))
+        if returned and self._given_shardings is not None:
+            state = _sharded(state, self._given_shardings, whole_result)
+        unchanged = {id(leaf): _Unchanged(position) for position, leaf in kept.items()}
+        state = [unchanged.get(id(leaf), leaf) for leaf in state]
+        if any(entry is not None for entry in holder_shardings):
+            state = _sharded(state, holder_shardings, holders)
+        changed, returned = structure.unflatten(state)
+        return self.pack(result), self._pack(_Updates(changed, returned, only_in_place))
+
+    def is_packed(self, results: Any) -> bool:
+        return True
+
+    def unpack(self, results: Any, leaves: Sequence[Any], *, update: bool = True) -> Any:
+        result = super().unpack(results[0], leaves)
+        if results[1] is None:
+            return result
+        skeleton, arrays = results[1]
+        *objects, only_in_place = skeleton.fill(
+            arrays, lambda x: leaves[x.position] if type(x) is _Unchanged else x
+        )
+        if update and only_in_place and compat.is_traced_directly_by_jit():
+            raise TypeError(
+                "jax.jit around accelerate hands it copies of Flax nnx objects, so their updates "
+                "would be lost: remove jax.jit, and give its options to accelerate"
+            )
+        if not update and not objects[1]:
+            return result
+        _, returned = nnx_state.unflatten(objects, tag=nnx_state.CALL if update else None)
+        return nnx_state.put_objects(result, returned)
+
+
+def _is_traced(leaf: Any) -> bool:
+    return isinstance(leaf, jax.core.Tracer) and not isinstance(leaf, jax.Ref)
+
+
+def _sharded(leaves: list[Any], shardings: Any, tree: Any) -> list[Any]:
+    """Gives those of the leaves that are in `tree` their sharding from a prefix of it."""
+    return [
+        jax.jit(_identity, out_shardings=entry)(leaf)
+        if entry is not None and _is_traced(leaf)
+        else leaf
+        for leaf, entry in zip(leaves, leaf_shardings(shardings, tree, leaves), strict=True)
+    ]
+
+
+def _identity(x: Any) -> Any:
+    return x

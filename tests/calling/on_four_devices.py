@@ -1,0 +1,86 @@
+"""Run by `test_shardings.py`, since the device count is fixed at start-up."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax.sharding import AxisType, NamedSharding
+
+import jax_xpu_dnn as xdnn
+
+pytestmark = pytest.mark.usefixtures("native")
+
+MESH = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
+WHOLE, ROWS, COLUMNS = (NamedSharding(MESH, jax.P(*x)) for x in ([], ["data"], [None, "data"]))
+X = np.arange(16, dtype=np.float32).reshape(4, 4)
+
+
+def assert_placed(array, sharding, expected):
+    assert array.sharding.is_equivalent_to(sharding, array.ndim)
+    np.testing.assert_array_equal(array, expected)
+
+
+def test_entries_leave_out_the_declared_arguments():
+    ours = xdnn.accelerate(
+        lambda x, n, w: {"y": x @ w * n, "x": x},
+        static_argnums=1,
+        in_shardings=(ROWS, WHOLE),
+        out_shardings={"y": COLUMNS, "x": None},
+    )
+    assert ours.lower(X, 2, X).compile().input_shardings[0] == (ROWS, WHOLE)
+    assert_placed(ours(X, 2, X)["y"], COLUMNS, X @ X * 2)
+    assert_placed(ours(X, 2, X)["x"], ROWS, X)
+
+
+def test_static_leaves_among_the_arguments_and_results():
+    class Model(eqx.Module):
+        activation: object
+        w: jax.Array
+        v: jax.Array
+
+    def step(model, x, *, train):
+        return Model(model.activation, model.activation(x @ model.w), model.v), "done", x + train
+
+    ours = xdnn.accelerate(
+        step,
+        in_shardings=(Model(None, COLUMNS, ROWS), ROWS),
+        out_shardings=(Model(None, WHOLE, None), None, COLUMNS),
+    )
+    model, label, y = ours(Model(jnp.abs, X, X), X, train=True)
+    assert (model.activation, label) == (jnp.abs, "done")
+    assert_placed(model.w, WHOLE, X @ X)
+    assert_placed(model.v, ROWS, X)
+    assert_placed(y, COLUMNS, X + 1)
+
+
+class Linear(nnx.Module):
+    def __init__(self):
+        self.w, self.v = nnx.Param(X + 0), nnx.Param(X + 1)
+
+
+@pytest.mark.parametrize("per_leaf", [False, True])
+def test_nnx_updates_keep_the_shardings_of_their_arguments(per_leaf):
+    def step(model, x):
+        model.w[...] = x @ model.v[...]
+        return x
+
+    model = Linear()
+    shardings = jax.tree.structure(model).unflatten([ROWS, COLUMNS]) if per_leaf else COLUMNS
+    ours = xdnn.accelerate(
+        step, in_shardings=(shardings, ROWS), out_shardings=WHOLE, donate_argnums=0
+    )
+    for _ in range(2):
+        assert_placed(ours(model, X), WHOLE, X)
+        assert_placed(model.w[...], COLUMNS, X @ (X + 1))
+        assert_placed(model.v[...], ROWS if per_leaf else COLUMNS, X + 1)
+
+
+@pytest.mark.parametrize("args", [(), (nnx.Variable(0),)])
+def test_a_new_nnx_object_gets_its_shardings(args):
+    shardings = jax.tree.structure(Linear()).unflatten([ROWS, COLUMNS])
+    create = xdnn.accelerate(lambda *_: jax.tree.map(jnp.sin, Linear()), out_shardings=shardings)
+    model = create(*args)
+    assert_placed(model.v[...], ROWS, jnp.sin(X + 1))
+    assert_placed(model.w[...], COLUMNS, jnp.sin(X))
