@@ -42,7 +42,7 @@ def _rows() -> Iterator[tuple[str, Any, Any, tuple[Any, ...]]]:
     yield "1000 leaves, a float and a flag", flagged, _first, (layers, 0.5, True)
     linear = [eqx.nn.Linear(2, 2, key=jax.random.key(0)) for _ in range(_LAYERS)]
     yield "Equinox layers, beside jax.jit", jax.jit, _first, (linear,)
-    yield "Equinox MLP, beside filter_jit", eqx.filter_jit, _first, (linear, jax.nn.relu)
+    yield "Equinox, beside filter_jit", eqx.filter_jit, _first, (linear, jax.nn.relu)
     yield "nnx model, beside nnx.jit", nnx.jit, _first, (_Stack(),)
 
 

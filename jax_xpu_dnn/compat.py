@@ -166,7 +166,12 @@ def set_checkify_rule(primitive: Any, rule: Rule) -> None:
 
     The table is private to JAX. A release that moves it is no reason to stop.
     """
-    getattr(sys.modules[checkify.Error.__module__], "error_checks", {})[primitive] = rule
+
+    def adapted(*args: Any, **params: Any) -> Any:
+        has_context = not isinstance(args[0], checkify.Error)  # From jax 0.11.
+        return rule(*args[has_context:], **params)
+
+    getattr(sys.modules[checkify.Error.__module__], "error_checks", {})[primitive] = adapted
 
 
 def varying_axes(aval: Any) -> Any:

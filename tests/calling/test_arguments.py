@@ -52,6 +52,15 @@ def test_each_signature_is_traced_once():
     assert traced == [np.int32, np.float32, bool, bool, np.int32]
 
 
+@pytest.mark.parametrize(
+    "other", [(X, X), [X], [X, None], [X, [X]], {0: X, 1: X}, [X, "text"], None]
+)
+def test_another_structure_is_never_taken_for_the_first(other):
+    for trees in ([X, X], other), (other, [X, X]):
+        ours = xdnn.accelerate(lambda tree: str(jax.tree.structure(tree)))
+        assert [*map(ours, trees * 2)] == [str(jax.tree.structure(tree)) for tree in trees * 2]
+
+
 def test_static_numbers_that_are_equal_stay_apart():
     show = xdnn.accelerate(repr, static_argnums=0)
     values = (1, 1.0, True, 0.0, -0.0)

@@ -76,8 +76,11 @@ def test_the_other_options_reach_jit():
     assert "%arg1" not in xdnn.accelerate(first).lower(X, W).as_text()
     assert "%arg1" in xdnn.accelerate(first, keep_unused=True).lower(X, W).as_text()
     for inline in False, True:
-        eqns = jax.make_jaxpr(xdnn.accelerate(first, inline=inline))(X, W).eqns
-        assert ([eqn.primitive.name for eqn in eqns] == ["jit"]) != inline
+        ours, stock = (
+            jax.make_jaxpr(wrap(jnp.sin, inline=inline))(X) for wrap in (xdnn.accelerate, jax.jit)
+        )
+        assert ours.eqns[0].primitive is stock.eqns[0].primitive
+        assert ours.eqns[0].params.get("inline") == stock.eqns[0].params.get("inline")
     with pytest.raises(jax.errors.JaxRuntimeError, match="no_such_option"):
         xdnn.accelerate(first, compiler_options={"no_such_option": 1})(X, W)
 
@@ -133,6 +136,15 @@ def test_stages_with_static_leaves():
         compiled(X, {"rows": 1, "rate": 3.0})
     with pytest.raises(TypeError, match="pytree structure that was lowered for"):
         compiled(X, {"rows": 2})
+
+
+def test_a_call_after_compiling_does_not_compile_again(caplog):
+    ours = xdnn.accelerate(lambda pair: pair[0] @ pair[1])
+    ours.lower((X, W)).compile()
+    expected = X @ W
+    with jax.log_compiles():
+        assert_same(ours((X, W)), expected)
+    assert "XLA compilation" not in caplog.text
 
 
 def test_export_takes_it_as_it_takes_jit():

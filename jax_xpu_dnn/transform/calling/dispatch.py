@@ -46,17 +46,14 @@ class Dispatcher:
         if self._values:
             self._values = {}
 
-    def dispatch(self, tree: Tree, use: Use[T]) -> T:
+    def dispatch(self, tree: Tree, use: Use[T], *, for_stages: bool = False) -> T:
         """Calls `use` with the program for these arguments, which it may trace."""
         if self._options.static:
             tree = declare(tree, self._options.static, self.function.carried)
-        # Looking for nnx objects takes longer than a whole call, so it is done only for a new
-        # signature. The first call looks at once: objects that refer to each other are no pytree.
-        if self._signatures and not self._meets_objects:
-            arguments = Arguments.of(tree, tree)
-            signature = self._signatures.get(arguments.treedef)
-            if signature and (roles := signature.known_roles.get(arguments.classes)):
-                return self._use(signature, roles, arguments, use)
+        # Looking for nnx objects takes longer than a whole call, so it is done only for arguments
+        # of a new kind.
+        if not self._meets_objects and (known := self._known(tree)):
+            return self._use(*known, use, for_stages)
         self._meets_objects = self._meets_objects or nnx_state.holds_object(tree)
         with nnx_state.arguments_scope(tree, self._meets_objects) as flat:
             arguments = Arguments.of(tree, flat)
@@ -64,13 +61,41 @@ class Dispatcher:
             if signature is None:
                 signature = Signature(arguments, self.function.carried, self.function.signature)
                 _remember(self._signatures, arguments.treedef, signature)
-            return self._use(signature, signature.roles(arguments), arguments, use)
+            return self._use(signature, signature.roles(arguments), arguments, use, for_stages)
 
-    def _use(self, signature: Signature, roles: Roles, arguments: Arguments, use: Use[T]) -> T:
+    def _known(self, tree: Tree) -> tuple[Signature, Roles, Arguments] | None:
+        """The description of arguments that are like those of an earlier call."""
+        if len(self._signatures) > 1:
+            arguments = Arguments.of(tree, tree)
+            signature = self._signatures.get(arguments.treedef)
+        elif signature := next(iter(self._signatures.values()), None):
+            try:  # Following the one known structure is quicker than finding and comparing another.
+                leaves = signature.treedef.flatten_up_to(tree)
+            except ValueError:
+                return None
+            arguments = Arguments(tree, tree, leaves, signature.treedef, tuple(map(type, leaves)))
+        if signature and (roles := signature.known_roles.get(arguments.classes)):
+            return signature, roles, arguments
+        return None
+
+    def _use(
+        self,
+        signature: Signature,
+        roles: Roles,
+        arguments: Arguments,
+        use: Use[T],
+        for_stages: bool,
+    ) -> T:
         key = _key(signature, roles, arguments)
         program = self._programs.get(key)
-        if not program or program.fingerprints != signature.fingerprints(arguments.leaves, roles):
-            program = Program(self.function, self._options, signature, roles, arguments)
+        if (
+            not program
+            or program.fingerprints != signature.fingerprints(arguments.leaves, roles)
+            or (for_stages and not program.keeps_pytrees)
+        ):
+            program = Program(
+                self.function, self._options, signature, roles, arguments, keeps_pytrees=for_stages
+            )
             self._add(program, arguments)
         try:
             return use(program, arguments)
@@ -80,7 +105,7 @@ class Dispatcher:
             failure = error
         if not roles.numbers:
             raise failure
-        program = self._with_fewest_static(signature, roles, arguments)
+        program = self._with_fewest_static(program, arguments)
         signature.keep_static({*roles.numbers} - {*program.roles.numbers})
         self._add(program, arguments)
         return use(program, arguments)
@@ -89,18 +114,24 @@ class Dispatcher:
         _remember(self._programs, _key(program.signature, program.roles, arguments), program)
         self._warn_of_churn(program, arguments)
 
-    def _with_fewest_static(
-        self, signature: Signature, roles: Roles, arguments: Arguments
-    ) -> Program:
+    def _with_fewest_static(self, failed: Program, arguments: Arguments) -> Program:
         """Finds by trial which numbers can be traced, after tracing all of them has failed.
 
         A need for a value shows as any kind of error, from a shape's check to a failed look-up. If
         the function fails with all its numbers static too, that error is the user's to see.
         """
+        signature, roles = failed.signature, failed.roles
 
         def trial(numbers: set[int]) -> Program | Exception:
             own = roles.with_static(numbers)
-            program = Program(self.function, self._options, signature, own, arguments)
+            program = Program(
+                self.function,
+                self._options,
+                signature,
+                own,
+                arguments,
+                keeps_pytrees=failed.keeps_pytrees,
+            )
             try:
                 program.trace(arguments)
             except TracingError as error:

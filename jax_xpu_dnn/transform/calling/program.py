@@ -1,7 +1,8 @@
 """One `jax.jit` of the rewritten function, for one signature and one set of static values.
 
-An argument without static leaves reaches `jax.jit` just as it is. Of any other, `jax.jit` sees the
-list of its traced leaves.
+`jax.jit` gets an argument as the list of its traced leaves, which spares it a second flattening.
+The stages of `.trace` and `.lower` show pytrees to users, so for them an argument without static
+leaves is passed as it is.
 """
 
 from __future__ import annotations
@@ -64,9 +65,11 @@ class Program:
         signature: Signature,
         roles: Roles,
         arguments: Arguments,
+        *,
+        keeps_pytrees: bool,
     ) -> None:
         self._function, self._options = function, options
-        self.signature, self.roles = signature, roles
+        self.signature, self.roles, self.keeps_pytrees = signature, roles, keeps_pytrees
         self.fingerprints = signature.fingerprints(arguments.leaves, roles)
         self._static = {i: arguments.leaves[i] for i in roles.static}
 
@@ -77,9 +80,7 @@ class Program:
             if nnx_state.holds_object(parameter.value(arguments.given, function.carried)):
                 self._with_objects.append(parameter)
             traced = [i for i in parameter.leaves if i not in self._static]
-            # JAX's caches keep the pytree structures that they see, with any functions in them.
-            is_hidden = parameter.is_carried or parameter in self._with_objects
-            if len(traced) == len(parameter.leaves) and not is_hidden:
+            if self._is_plain(parameter) and (keeps_pytrees or len(traced) <= 1):
                 self._operands[parameter] = None
             elif traced or (isinstance(parameter.key, int) and not parameter.declared):
                 self._operands[parameter] = traced
@@ -99,6 +100,14 @@ class Program:
         kind = ResultsWithUpdates if self._with_objects else Results
         self.results = kind(options.out_shardings, self._static.values())
         self.jitted: Any = jax.jit(self._named(self._rewritten), **self._jit_options(arguments))
+
+    def _is_plain(self, parameter: Parameter) -> bool:
+        """Whether JAX may be shown an argument as it is.
+
+        JAX's caches keep the pytree structures that they see, so never that of the function.
+        """
+        is_hidden = parameter.is_carried or parameter in self._with_objects
+        return not is_hidden and not any(i in self._static for i in parameter.leaves)
 
     @property
     def takes_arguments_as_given(self) -> bool:
@@ -152,6 +161,8 @@ class Program:
         def operand(parameter: Parameter) -> Any:
             if (traced := self._operands[parameter]) is None:
                 return parameter.value(arguments.tree, self._function.carried)
+            if len(traced) == len(parameter.leaves):
+                return arguments.leaves[parameter.leaves.start : parameter.leaves.stop]
             return [arguments.leaves[i] for i in traced]
 
         keywords = {key: operand(x) for key, x in self._keywords.items()}
@@ -163,6 +174,9 @@ class Program:
 
     def _rewritten(self, /, *args: Any, **kwargs: Any) -> Any:
         leaves = jax.tree.leaves((args, kwargs))
+        # As pytrees again, so that JAX's errors give a leaf's path.
+        args = tuple(map(self._as_pytree, self._positional, args))
+        kwargs = {key: self._as_pytree(self._keywords[key], x) for key, x in kwargs.items()}
         if leaves and not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             return self._run(*args, **kwargs)  # `jax.debug_nans` is looking for a NaN's origin.
         structures: list[Any] = []
@@ -179,17 +193,21 @@ class Program:
             raise TracingError(error) from None
         return structures[0].unflatten(rewriter.evaluate(jaxpr, leaves))
 
+    def _as_pytree(self, parameter: Parameter, operand: Any) -> Any:
+        is_flattened = self._operands[parameter] is not None and self._is_plain(parameter)
+        return parameter.treedef.unflatten(operand) if is_flattened else operand
+
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
-        """The user's function, from the arguments of `jitted` to its results."""
+        """The user's function, from the plain arguments and the others' traced leaves."""
         given = dict(zip(self._positional, args, strict=True))
         given |= {parameter: kwargs[key] for key, parameter in self._keywords.items()}
         leaves = dict(self._static)
         values = {}
         for parameter in self.signature.parameters:
-            traced = self._operands.get(parameter, [])
-            if traced is None:
+            if self._is_plain(parameter):
                 values[parameter] = given[parameter]
                 continue
+            traced = self._operands.get(parameter) or []
             leaves.update(zip(traced, given.get(parameter, []), strict=True))
             value = parameter.treedef.unflatten([leaves[i] for i in parameter.leaves])
             values[parameter] = value.value if parameter.declared else value

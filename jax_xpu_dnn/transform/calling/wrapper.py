@@ -48,7 +48,7 @@ class Accelerated(Generic[P, R]):
     def trace(self, /, *args: Any, **kwargs: Any) -> Any:
         """Traces for these arguments, or their types. Nothing runs, and no object changes."""
         use = functools.partial(stages.traced, carried=self._carried)
-        return self._dispatcher.dispatch((self._carried + args, kwargs), use)
+        return self._dispatcher.dispatch((self._carried + args, kwargs), use, for_stages=True)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Any:
         """Lowers for these arguments, or their types. `.compile()` on the result compiles."""
