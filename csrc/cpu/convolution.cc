@@ -17,7 +17,7 @@ struct Unit {
 
 class Worker {
  public:
-  Worker(const ConvolutionPlan& plan, const Images& images, const Output& output)
+  Worker(const ConvolutionPlan& plan, const Images& images, const SplitOutput& output)
       : plan_(plan),
         kernel_(plan.kernel),
         images_(images),
@@ -43,12 +43,20 @@ class Worker {
       unit.phase = digits.rest();
       prepare_rows(unit, previous, box);
       previous = unit;
-      if (!regions_.starts.empty() || !packed)
-        multiply(unit, weight_set, slot, slot + weight_bytes, packed);
+      if (regions_.starts.empty() && packed) continue;
+      for (Index part = 0; part < plan_.parts; ++part)
+        multiply(unit, part, weight_set, slot, slot + weight_bytes, packed);
     }
   }
 
  private:
+  const Index* result_rows(Index part) {
+    if (part == 0) return regions_.result_rows.data();
+    part_rows_ = regions_.result_rows;
+    for (Index& row : part_rows_) row += row == kNoRow ? 0 : output_.first_row(part);
+    return part_rows_.data();
+  }
+
   void prepare_rows(const Unit& unit, const Unit& previous, const Box& whole_box) {
     const bool moved = unit.phase != previous.phase || plan_.depthwise;
     // Where the kernel equals the stride, all phases read the same window.
@@ -96,8 +104,11 @@ class Worker {
       for (Index y = taps[1].first; y < taps[1].end; ++y) {
         const Index line = (z * phase_.axes[1].taps + y) * line_depth;
         if (line >= chunk.end || line + line_depth <= chunk.first) continue;
-        for (Index x = taps[2].first; x < taps[2].end; ++x) {
+        const Index passed =
+            line_channels || line >= chunk.first ? 0 : (chunk.first - line) / plan_.tap_depth;
+        for (Index x = larger(taps[2].first, passed); x < taps[2].end; ++x) {
           const Index start = line + x * plan_.tap_depth;
+          if (start >= chunk.end) break;
           const Index end = line_channels ? line + line_channels : start + channels;
           const Interval own = {larger(start, chunk.first), smaller(end, chunk.end)};
           if (own.size() > 0)
@@ -190,14 +201,17 @@ class Worker {
              });
   }
 
-  void multiply(const Unit& unit, Index weight_set, Byte* weights, Byte* column_sums, bool packed) {
-    const Index depth = plan_.depth(phase_), row_run = kernel_.row_run;
+  void multiply(const Unit& unit, Index part, Index weight_set, Byte* weights, Byte* column_sums,
+                bool packed) {
+    const Interval chunks = share({0, plan_.chunks(phase_)}, part, plan_.parts);
+    const Index* const targets = result_rows(part);
+    const Index first = chunks.first * plan_.chunk_depth, row_run = kernel_.row_run;
+    const Index end = smaller(chunks.end * plan_.chunk_depth, plan_.depth(phase_));
     const bool bytes = kernel_.a_type == DType::kU8;
-    if (depth > plan_.chunk_depth)
-      multiplier_.begin(Index(regions_.result_rows.size()), unit.columns);
-    for (Index k = 0; k == 0 || k < depth; k += plan_.chunk_depth) {
-      const Interval range = {k, smaller(k + plan_.chunk_depth, depth)};
-      const Chunk chunk = {k == 0, range.end == depth};
+    if (chunks.size() > 1) multiplier_.begin(Index(regions_.result_rows.size()), unit.columns);
+    for (Index k = first; k == first || k < end; k += plan_.chunk_depth) {
+      const Interval range = {k, smaller(k + plan_.chunk_depth, end)};
+      const Chunk chunk = {k == first, range.end == end};
       Panels panels(kernel_, range.size(), unit.columns);
       panels.data = weights;
       if (!packed) pack(panels, range, unit, weight_set);
@@ -209,10 +223,10 @@ class Worker {
             base_, std::span(regions_.starts).subspan(region.runs.first, region.runs.size()),
             window_.step(2), format_.in_place};
         const Destination destination = {
-            regions_.result_rows.data() + slot, unit.group * plan_.columns + unit.column,
+            targets + slot, unit.group * plan_.columns + unit.column,
             bytes ? zeros_.data() + slot : nullptr,
             bytes ? reinterpret_cast<std::int32_t*>(column_sums) : nullptr, slot};
-        multiplier_.multiply(rows, panels, blocks_, chunk, output_, destination);
+        multiplier_.multiply(rows, panels, blocks_, chunk, output_.target(), destination);
       }
     }
   }
@@ -220,7 +234,7 @@ class Worker {
   const ConvolutionPlan& plan_;
   const Microkernel& kernel_;
   const Images& images_;
-  const Output& output_;
+  const SplitOutput& output_;
   Window window_;
   Packer packer_;
   Multiplier multiplier_;
@@ -231,6 +245,7 @@ class Worker {
   Regions regions_;
   const Byte* base_ = nullptr;
   std::vector<std::int32_t> zeros_;
+  std::vector<Index> part_rows_;
   std::vector<Block> blocks_;
 };
 
@@ -246,15 +261,19 @@ void convolve(const Convolution& problem, const Threads& all_threads) {
   const BoxGrid grid = plan.divide(threads);
   const Images images(problem, problem.lhs, problem.lhs_zero);
   const Output output(*plan.isa.routines, problem, problem.result.rank() - 1);
+  const Index columns = problem.result.shape.back();
+  const SplitOutput split(*plan.isa.routines, output, plan.parts,
+                          problem.result.elements() / columns, columns, plan.kernel.sum_type);
   const Index boxes = grid.count(), bundles = ceil_div(plan.units(), plan.bundle);
   run_tasks(threads, plan.filters.sets * bundles * boxes, [&](TaskQueue& queue) {
-    Worker worker(plan, images, output);
+    Worker worker(plan, images, split);
     while (const auto task = queue.next()) {
       Digits digits(*task);
       const Index box = digits.take(boxes), bundle = digits.take(bundles), set = digits.rest();
       worker.run(set, bundle, grid.box(box, set * plan.filters.images));
     }
   });
+  split.combine(threads);
 }
 
 std::string convolve_kernel(const Convolution& problem) {

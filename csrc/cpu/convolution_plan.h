@@ -3,6 +3,7 @@
 
 #include "cpu/filters.h"
 #include "cpu/isa.h"
+#include "cpu/long_sums.h"
 #include "cpu/packing.h"
 #include "cpu/threads.h"
 #include "cpu/window.h"
@@ -35,6 +36,7 @@ struct ConvolutionPlan {
     tap_depth = unrolled ? fan_in : round_up(fan_in, step);
     const Blocking blocking = Blocking::of(kernel, depth(largest), columns);
     chunk_depth = blocking.depth;
+    parts = fewest_parts(kernel.sum_type, chunks(largest), chunk_depth);
     column_step = depthwise ? kMaxVectorBytes / 4 * (grouped ? 1 : fan_out) : kernel.columns;
     block_columns = even_piece(columns, blocking.columns, column_step);
   }
@@ -46,6 +48,7 @@ struct ConvolutionPlan {
   Index depth(const Phase& phase) const {
     return phase.axes[0].taps * phase.axes[1].taps * line_depth(phase);
   }
+  Index chunks(const Phase& phase) const { return ceil_div(depth(phase), chunk_depth); }
   Index column_blocks() const { return ceil_div(columns, block_columns); }
   Index units() const { return phases * groups * column_blocks(); }
   Index unit_bytes() const {
@@ -121,6 +124,7 @@ struct ConvolutionPlan {
   const bool trim;
   bool unrolled;    // See PixelFormat::line_pitch.
   Index tap_depth;  // The channels of a tap, padded.
+  Index parts;      // Of each sum. Only a very long one has several.
   Index chunk_depth, column_step, block_columns, bundle = 1;
 };
 

@@ -144,11 +144,26 @@ class Worker {
   std::vector<std::int32_t> zeros_;
 };
 
+// The most terms that one call of the kernel gets where it reads B's columns: a segment for each
+// lane.
+Index dot_depth(const Isa& isa) {
+  return smaller(kLongestSegment * isa.routines->vector_bytes / 4, kMatvecDepth);
+}
+
+Index fewest_parts_in_place(const Plan& plan, bool by_rows) {
+  const Matrices& m = plan.m;
+  const DType type = plan.kernel.sum_type;
+  if (by_rows)
+    return fewest_parts(type, m.terms * (m.depth / kMatvecSegment + m.depth % kMatvecSegment),
+                        kMatvecSegment);
+  return fewest_parts(type, m.terms * ceil_div(m.depth, dot_depth(plan.isa)), kLongestSegment);
+}
+
 // For more rows than the kernel takes: they pass by one cached piece of B after the other.
 void add_products(const Isa& isa, const Matvec& all) {
   if (all.integers && isa.byte_matvec && isa.byte_matvec(all)) return;
   const bool by_rows = all.w.column_stride == 1;
-  const Index depth = by_rows ? 32 : all.depth, width = by_rows ? all.columns : 16;
+  const Index depth = by_rows ? 32 : dot_depth(isa), width = by_rows ? all.columns : 16;
   for (Index k = 0; k < all.depth; k += depth) {
     for (Index n = 0; n < all.columns; n += width) {
       for (Index m = 0; m < all.rows; m += kMatvecRows) {
@@ -174,8 +189,9 @@ void multiply_in_place(const Plan& plan, const Output& output, const Threads& th
   // as long as the parts' sums stay small beside it.
   const Index column_bytes = m.depth * size_of(m.problem.rhs.type);
   const Index parts =
-      std::max<Index>(1, std::min({by_rows ? 16 / (m.batches * ceil_div(m.columns, widest)) : 1,
-                                   column_bytes / (128 * m.rows), column_bytes * m.columns >> 18}));
+      std::max<Index>(fewest_parts_in_place(plan, by_rows),
+                      std::min({by_rows ? 16 / (m.batches * ceil_div(m.columns, widest)) : 1,
+                                column_bytes / (128 * m.rows), column_bytes * m.columns >> 18}));
   const Index shares =
       ceil_div(by_rows ? threads.count : threads.wanted_tasks(), parts * m.batches);
   const Index width =
@@ -193,10 +209,11 @@ void multiply_in_place(const Plan& plan, const Output& output, const Threads& th
       Digits digits(*task);
       const Interval n = take_block(digits, m.columns, width);
       const Index batch = digits.take(m.batches), part = digits.rest();
-      const Index end = m.depth * (part + 1) / parts;
+      const Interval own = share({0, m.terms * m.depth}, part, parts);
       std::memset(sums.data, 0, m.rows * sum_stride);
-      for (Index term = 0; term < m.terms; ++term) {
-        for (Index k = m.depth * part / parts; k < end; k += kMatvecDepth) {
+      for (Index term = own.first / m.depth; term * m.depth < own.end; ++term) {
+        const Index end = smaller(own.end - term * m.depth, m.depth);
+        for (Index k = larger(own.first - term * m.depth, 0); k < end; k += kMatvecDepth) {
           const Index depth = smaller(end - k, kMatvecDepth);
           const Index bytes = depth * size_of(x_type);
           for (Index i = 0; i < m.rows; ++i)
@@ -220,7 +237,8 @@ void multiply_packed(const Plan& plan, const Output& output, const Threads& thre
   const Index natural_tasks = m.batches * ceil_div(m.rows, 128) * ceil_div(m.columns, 128);
   const bool splittable = is_float(m.problem.lhs.type) || is_float(m.problem.rhs.type);
   const Index parts =
-      splittable ? smaller(split_count(natural_tasks, m.terms * m.depth), plan.pieces()) : 1;
+      larger(splittable ? smaller(split_count(natural_tasks, m.terms * m.depth), plan.pieces()) : 1,
+             fewest_parts(kernel.sum_type, plan.pieces(), plan.blocking.depth));
 
   Index width = plan.blocking.columns;
   // Sums in several pieces repack B for each block of rows, and keep the block's sums meanwhile.

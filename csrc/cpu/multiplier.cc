@@ -31,15 +31,52 @@ void Multiplier::announce_rows(const RowSet& a, Interval runs, std::span<const B
   }
 }
 
+// The cuts lie at fixed depths of B, so a row that skips padding adds in the same order as one that
+// holds zeros there. The dot form shares a chunk among its lanes, and AMX cannot add the old C
+// last.
+void Multiplier::cut_depth(const Panels& b, std::span<const Block> blocks) {
+  segments_.clear();
+  if (b.depth <= kLongestSegment || blocks.empty() || kernel_.sum_type != DType::kF32 ||
+      kernel_.form == Form::kDot || kernel_.row_run > 1)
+    return segments_.push_back(blocks);
+  const Index length = even_piece(b.depth, kLongestSegment, kernel_.depth_step);
+  cut_blocks_.clear();
+  cut_blocks_.reserve(blocks.size() + b.depth / length);  // So that the spans stay valid.
+  Index end = 0;                                          // Of the current segment.
+  for (Block rest : blocks) {
+    for (Index k = rest.b / b.row_stride * b.depth_pack; rest.depth > 0;) {
+      const bool starts = k >= end;
+      if (starts) end = (k / length + 1) * length;
+      const Index depth = smaller(rest.depth, end - k);
+      cut_blocks_.push_back({rest.a, rest.b, depth});
+      if (starts) segments_.emplace_back(&cut_blocks_.back(), 0);
+      segments_.back() = {segments_.back().data(), segments_.back().size() + 1};
+      rest = {rest.a + depth * size_of(kernel_.a_type), rest.b + b.offset(depth),
+              rest.depth - depth};
+      k += depth;
+    }
+  }
+}
+
 template <class SumsOf, class Prepare, class Finish>
 void Multiplier::for_tiles(const RowSet& a, const Panels& b, std::span<const Block> blocks,
                            bool accumulate, Index c_run_stride, SumsOf sums_of, Prepare prepare,
                            Finish finish) {
   const Byte* rows[kMaxTileRows];
   Byte* sums[kMaxTileRows];
-  Tile tile = {
-      rows, a.run_stride, b.data, b.row_stride, b.panel_stride, blocks.data(), Index(blocks.size()),
-      sums, c_run_stride, 0,      b.columns,    accumulate};
+  Tile tile = {.a = rows,
+               .a_run_stride = a.run_stride,
+               .b = b.data,
+               .b_stride = b.row_stride,
+               .panel_stride = b.panel_stride,
+               .blocks = nullptr,
+               .block_count = 0,
+               .c = sums,
+               .c_run_stride = c_run_stride,
+               .runs = 0,
+               .columns = b.columns,
+               .accumulate = accumulate};
+  cut_depth(b, blocks);
   // Tiles of even height, since a very short one cannot keep the multipliers busy.
   const Index total = Index(a.starts.size()), tallest = kernel_.rows / kernel_.row_run;
   auto announced = announced_.take();
@@ -60,8 +97,14 @@ void Multiplier::for_tiles(const RowSet& a, const Panels& b, std::span<const Blo
       prepare(next);
       lines = next_tile_.take();
     }
-    tile.upcoming = lines.data(), tile.upcoming_count = Index(lines.size());
-    kernel_.run(tile);
+    tile.accumulate = accumulate;
+    for (std::size_t i = 0, count = segments_.size(); i < count; ++i, tile.accumulate = true) {
+      const std::size_t requests = i + 1 == count ? lines.size() : lines.size() / (count - i);
+      tile.upcoming = lines.data(), tile.upcoming_count = Index(requests);
+      lines = lines.subspan(requests);
+      tile.blocks = segments_[i].data(), tile.block_count = Index(segments_[i].size());
+      kernel_.run(tile);
+    }
     finish(first, tile);
   }
 }

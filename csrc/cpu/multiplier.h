@@ -2,6 +2,7 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "cpu/output.h"
 #include "cpu/packing.h"
@@ -67,6 +68,9 @@ class Multiplier {
   void for_tiles(const RowSet& a, const Panels& b, std::span<const Block> blocks, bool accumulate,
                  Index c_run_stride, SumsOf sums_of, Prepare prepare, Finish finish);
 
+  // Fills `segments_`, the lists of blocks that a tile takes in one call each.
+  void cut_depth(const Panels& b, std::span<const Block> blocks);
+
   void announce_rows(const RowSet& a, Interval runs, std::span<const Block> blocks, Index columns);
 
   Index sum_stride(Index columns) const {
@@ -77,6 +81,8 @@ class Multiplier {
   Scratch tile_, between_chunks_, ones_;
   Byte* kept_ = nullptr;
   Upcoming announced_, next_tile_;
+  std::vector<Block> cut_blocks_;
+  std::vector<std::span<const Block>> segments_;
 };
 
 }  // namespace xdnn::cpu

@@ -23,6 +23,19 @@ void add_parts(Byte* total, const Byte* first, Index part_stride, Index parts, I
   }
 }
 
+void add_parts_in_f64(Byte* total, const Byte* first, Index part_stride, Index parts, Index count) {
+  constexpr Index kWidth = 256;
+  for (Index column = 0; column < count; column += kWidth) {
+    const Index width = smaller(count - column, kWidth);
+    double sums[kWidth] = {};
+    for (Index part = 0; part < parts; ++part) {
+      const auto* values = reinterpret_cast<const float*>(first + part * part_stride) + column;
+      for (Index i = 0; i < width; ++i) sums[i] += values[i];
+    }
+    std::copy_n(sums, width, reinterpret_cast<float*>(total) + column);
+  }
+}
+
 }  // namespace
 
 Output::Output(const Routines& routines, const Contraction& problem, int column_axis)
@@ -112,9 +125,10 @@ void SplitOutput::combine(const Threads& threads) const {
   if (parts_ == 1) return;
   const Rows parts = partial_.rows();
   const Index height = ceil_div(4096, columns_), stride = round_up(parts.stride, kMaxVectorBytes);
-  const auto add = type_ == DType::kF64   ? add_parts<double>
-                   : type_ == DType::kF32 ? add_parts<float>
-                                          : add_parts<std::uint32_t>;
+  const auto add = type_ == DType::kF64       ? add_parts<double>
+                   : type_ != DType::kF32     ? add_parts<std::uint32_t>
+                   : parts_ > kMostPartsInF32 ? add_parts_in_f64
+                                              : add_parts<float>;
   const double work = 16.0 * double(parts_ * rows_ * columns_);
   run_tasks(threads.for_work(work), ceil_div(rows_, height), [&](TaskQueue& queue) {
     Scratch memory;

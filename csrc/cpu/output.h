@@ -6,6 +6,7 @@
 
 #include "common/problem.h"
 #include "cpu/index_map.h"
+#include "cpu/long_sums.h"
 #include "cpu/memory.h"
 #include "cpu/threads.h"
 #include "cpu/upcoming.h"
@@ -48,8 +49,9 @@ class Output {
   Epilogue epilogue_;
 };
 
-// Sums that are split along their depth, so that a small result keeps many threads busy. The
-// parts are added in a fixed order. With one part, this is the output itself.
+// Sums that are split along their depth, so that a small result keeps many threads busy, or a long
+// sum stays accurate. The parts are added in a fixed order. With one part, this is the output
+// itself.
 class SplitOutput {
  public:
   SplitOutput(const Routines& routines, const Output& output, Index parts, Index rows,

@@ -15,6 +15,9 @@
 namespace xdnn::cpu {
 namespace {
 
+// In the depthwise form: few enough that their lines stay in the first-level cache for all taps.
+constexpr Index kPixelsAtOnce = 32;
+
 // A block of the gradient, and the boxes that one task sums it over.
 struct Task {
   Interval groups, channels, features, granules, boxes;
@@ -76,8 +79,6 @@ class Worker {
   }
 
   void run_depthwise(const Task& task) {
-    // Few enough pixels that their lines stay in the first-level cache for all taps.
-    constexpr Index kPixelsAtOnce = 32;
     const Convolution& problem = plan_.problem;
     const Index column = task.groups.first * problem.features,
                 columns = task.groups.size() * problem.features;
@@ -263,11 +264,14 @@ void weight_gradient(const Convolution& problem, const Threads& all_threads) {
       fitting_boxes(problem.batch, plan.phase, format, plan.box_pixels(), cache_bytes() / 2);
 
   const Index sets = problem.result.elements() / problem.result.elements(problem.outer_rank);
-  // The parts together may take as much memory as the operands, and no more.
+  // Parts that only serve the threads may take as much memory as the operands, and no more.
   const Index sum_bytes = problem.result.elements() * size_of(plan.kernel.sum_type);
   const Index room = larger((problem.lhs.bytes() + problem.rhs.bytes()) / sum_bytes, 1);
-  const Index parts =
-      smaller(smaller(split_count(sets * plan.blocks(), plan.pixels), grid.count()), room);
+  const Index box = grid.box(0).pixels(), piece = plan.depthwise ? kPixelsAtOnce : box;
+  const Index parts = smaller(
+      larger(smaller(split_count(sets * plan.blocks(), plan.pixels), room),
+             fewest_parts(plan.kernel.sum_type, grid.count() * ceil_div(box, piece), piece)),
+      grid.count());
 
   const Routines& routines = *plan.isa.routines;
   const Index columns = problem.result.shape.back(), rows = problem.result.elements() / columns;

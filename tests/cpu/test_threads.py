@@ -24,11 +24,13 @@ from tests.harness import F16, F32, I8, Backend, custom_calls, python, randoms
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and CPU affinity")
 
 NATIVE = Backend("native")
-# Winograd, direct and depthwise, each large enough for several threads.
+# Winograd, direct, depthwise, and sums in segments and in parts, each enough for several threads.
 LAYERS = (
     Case((2, 16, 16, 48), 48, padding=1),
     Case((2, 33, 33, 24), 40, stride=2),
     Case((2, 40, 40, 64), 64, padding=1, groups=64),
+    Case((2, 8, 8, 70), 24, kernel=4),
+    Case((2, 6, 20_000), 5, kernel=4, padding=1),
 )
 
 

@@ -148,6 +148,9 @@ struct Sums {
 
 inline constexpr Index kMatvecRows = 4, kByteMatvecRows = 8, kMatvecDepth = 4096;
 
+// So many contiguous rows of a float w are added up before they join the sums.
+inline constexpr int kMatvecSegment = 8;
+
 // sums[m, n] += x[m, k] * w[k, n], with w converted as it is read in place. One of w's strides is
 // 1. x and sums are f32, or int16 and int32 if `integers`; their rows are padded to
 // kMaxVectorBytes, x's with zeros.

@@ -64,9 +64,9 @@ template <DType Type, int RowCount>
     for (Index n = 0; n < m.columns; n += 4) add_dot_products<Type, RowCount>(m, n);
     return;
   }
-  constexpr int kDepth = 8;
   Index k = 0;
-  for (; k + kDepth <= m.depth; k += kDepth) add_scaled_rows<Type, RowCount, kDepth>(m, k);
+  for (; k + kMatvecSegment <= m.depth; k += kMatvecSegment)
+    add_scaled_rows<Type, RowCount, kMatvecSegment>(m, k);
   for (; k < m.depth; ++k) add_scaled_rows<Type, RowCount, 1>(m, k);
 }
 
