@@ -1,5 +1,5 @@
-// Elementary functions on vectors, as common/post_ops.h wants them. Subnormal inputs count as zero,
-// as they do everywhere in XLA on the CPU.
+// Elementary functions on vectors, as common/post_ops.h wants them. Subnormal numbers count as zero
+// only if the thread's floating-point mode says so, which XLA sets.
 #pragma once
 
 #include "cpu/kernels/numbers.h"
@@ -71,14 +71,17 @@ struct Math<float> {
   }
 
   static XDNN_INLINE Value log(Value x) {
-    // x = 2^n m with m around 1, and ln m = 2 atanh(s).
-    const Ints n = Ints(Words(x) - Words(splat(0.70710678f))) >> 23;
-    const Value m = Value(Words(x) - (Words(n) << 23)), whole = __builtin_convertvector(n, Value);
+    // x = 2^n m with m around 1, and ln m = 2 atanh(s). Only a normal number's bits show n.
+    const Ints tiny = x < 0x1p-126f;
+    const Words bits = Words(tiny ? x * 0x1p23f : x);
+    const Ints n = Ints(bits - Words(splat(0.70710678f))) >> 23;
+    const Value m = Value(bits - (Words(n) << 23)),
+                whole = __builtin_convertvector(n - (tiny & 23), Value);
     const Value s = (m - 1) / (m + 1), square = s * s;
     const Value series = s * square * polynomial(square, 2.f / 9, 2. / 7, 2. / 5, 2. / 3);
     const Value finite = whole * kLn2High + (2 * s + (series + whole * kLn2Low));
-    const Value special = x < 0 ? splat(kNan) : abs(x) < 0x1p-126f ? splat(-kInfinity) : x;
-    return ((x >= 0x1p-126f) & (x < kInfinity)) ? finite : special;
+    const Value special = x < 0 ? splat(kNan) : x == 0 ? splat(-kInfinity) : x;
+    return ((x > 0) & (x < kInfinity)) ? finite : special;
   }
 
   // For x from 0 to 1. The second term restores what the sum lost.
