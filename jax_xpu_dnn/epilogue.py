@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jax_xpu_dnn import philox
 
@@ -66,8 +67,24 @@ BINARY: dict[str, Formula] = {
 }
 
 
+@jax.jit
+def divide(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a / b`, exact wherever the quotient can be represented, so that a tie stays a tie.
+
+    XLA's own quotient can be off in its last bits: it multiplies by the reciprocal of a constant or
+    broadcast divisor, and on a GPU of any divisor. So the leading bits of that quotient are
+    corrected by their remainder, whose products are short enough to be exact.
+    """
+    rough = a / b
+    b, info = jnp.asarray(b, rough.dtype), jnp.finfo(rough.dtype)
+    head, b_head = (lax.reduce_precision(x, info.nexp, (info.nmant - 1) // 2) for x in (rough, b))
+    corrected = head + ((a - head * b_head) - head * (b - b_head)) / b
+    # The correction fails only at the ends of the type's range.
+    return jnp.where(abs(corrected - rough) < 4 * info.eps * abs(rough), corrected, rough)
+
+
 def _requantize(v: jax.Array, scale: jax.Array, zero_point: jax.Array) -> jax.Array:
-    shifted = v / scale + zero_point
+    shifted = divide(v, scale) + zero_point
     return jnp.where(jnp.isnan(shifted), zero_point, shifted)
 
 

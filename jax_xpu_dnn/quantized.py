@@ -168,8 +168,9 @@ def quantize(
     signed = dtype == np.int8
 
     if scale is None:
-        scale = jnp.maximum(high, -low) / 127 if signed else (high - low) / 255
-        scale = jnp.where(scale > 0, scale, 1)
+        span, steps = (jnp.maximum(high, -low), 127) if signed else (high - low, 255)
+        step = epilogue.divide(span, steps)
+        scale = jnp.where(step > 0, step, 1)
     else:
         scale = _refuse_derivative(as_divisor("scale", scale))
     divisor = expand("scale", scale, real.shape).astype(real.dtype)
@@ -179,7 +180,7 @@ def quantize(
         zero_point = jnp.zeros(scale.shape, jnp.int32)
     else:
         step = scale if scale.ndim == 0 else divisor
-        zero_point = jnp.clip(jnp.round(-low / step), 0, 255).astype(jnp.int32)
+        zero_point = jnp.clip(jnp.round(epilogue.divide(-low, step)), 0, 255).astype(jnp.int32)
 
     operands = (divisor, expand("zero_point", zero_point, real.shape))
     values = epilogue.convert(epilogue.apply([epilogue.Step("quantize")], real, operands), dtype)
