@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 
 def choice(name: str, value: Any, choices: Collection[str]) -> str:
@@ -94,21 +93,3 @@ def dtype(name: str, value: Any, allowed: Sequence[np.dtype[Any]]) -> np.dtype[A
 def known_value(value: Any) -> np.ndarray[Any, Any] | None:
     """The value of anything that is not traced, so that it can be checked now."""
     return None if isinstance(value, jax.core.Tracer) else np.asarray(value)
-
-
-def precision(value: Any) -> lax.Precision:
-    """The stricter of a pair; without one, what `jax.default_matmul_precision` says."""
-    if value is None:
-        default = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-        if default in (None, "ANY_F8_ANY_F8_F32") or default.startswith(("BF16", "F16")):
-            return lax.Precision.DEFAULT
-        return lax.Precision(default) if default.islower() else lax.Precision.HIGHEST
-    if isinstance(value, (list, tuple)) and len(value) == 2:
-        return max(map(precision, value), key=lambda level: level.value)
-    try:
-        return lax.Precision(value.lower() if isinstance(value, str) else value)
-    except ValueError:
-        raise ValueError(
-            f"precision={value!r} is unknown: it must be a lax.Precision, "
-            "'default', 'high' or 'highest'"
-        ) from None

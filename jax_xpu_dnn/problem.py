@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from jax_xpu_dnn.epilogue import Step
+from jax_xpu_dnn.precision import IN_F64, Level
 
 Shape = tuple[int, ...]
 
@@ -153,7 +155,7 @@ class Call:
     problem: Problem
     out_dtype: np.dtype[Any]
     backend: str
-    precision: lax.Precision
+    precision: Level  # No backend sees `IN_F64`: see `as_it_runs`.
     fast_math: bool = False
     steps: tuple[Step, ...] = ()
     zero_points: bool = False
@@ -166,6 +168,16 @@ class Call:
     @property
     def first_step_operand(self) -> int:
         return 4 if self.zero_points else 2
+
+    def as_it_runs(self, operands: Sequence[Any]) -> tuple[Call, list[Any]]:
+        """The call and operand types that a backend gets. For sums in f64, float factors widen."""
+        if self.precision is not IN_F64:
+            return self, list(operands)
+        factors = [
+            x if x.dtype in BYTE_TYPES else x.update(dtype=np.dtype(np.float64))
+            for x in operands[:2]
+        ]
+        return dataclasses.replace(self, precision=lax.Precision.HIGHEST), [*factors, *operands[2:]]
 
 
 def channels_last(rank: int) -> lax.ConvDimensionNumbers:

@@ -16,6 +16,7 @@ from jax_xpu_dnn.backends.selection import requested_backend, requested_fast_mat
 from jax_xpu_dnn.epilogue import Step
 from jax_xpu_dnn.ops.geometry import inverse, permuted
 from jax_xpu_dnn.post_ops import Binary, Dropout, Eltwise, PostOp, PRelu, Sum, dropout_operands
+from jax_xpu_dnn.precision import precision_level
 from jax_xpu_dnn.problem import (
     BYTE_TYPES,
     FLOAT_TYPES,
@@ -255,7 +256,7 @@ def run(
             *dtypes, out_dtype, requantized=out_scale is not None, fused=bool(chain.steps)
         ),
         requested_backend(),
-        arguments.precision(precision),
+        precision_level(precision),
         requested_fast_math(),
         steps=tuple(chain.steps),
         zero_points=bool(zero_points),

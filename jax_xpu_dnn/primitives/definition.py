@@ -13,6 +13,7 @@ from jax.interpreters import batching, mlir
 
 from jax_xpu_dnn import compat
 from jax_xpu_dnn.backends import cuda, selection, xla, xla_on_cpu, xla_on_cuda
+from jax_xpu_dnn.precision import IN_F64
 from jax_xpu_dnn.primitives import automatic_sharding, debugging, tapwise
 from jax_xpu_dnn.primitives.vectorize import batch_call
 from jax_xpu_dnn.problem import Call
@@ -34,8 +35,26 @@ def _result_types(call: Call, operands: Sequence[Any]) -> list[Any]:
     return results
 
 
+def _converted(ctx: mlir.LoweringRuleContext, values: Any, types: Any, wanted: Any) -> Any:
+    def convert(*arrays: jax.Array) -> list[jax.Array]:
+        return [x.astype(own.dtype) for x, own in zip(arrays, wanted, strict=True)]
+
+    return mlir.lower_fun(convert)(ctx.replace(avals_in=types, avals_out=wanted), *values)
+
+
 def _lower(platform: str | None, ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
     call = Call(**params)
+    if call.precision is not IN_F64:
+        return _lower_call(platform, ctx, args, call)
+    # As in lax, this needs no 64-bit types in the rest of the program.
+    with jax.enable_x64(True):
+        call, operands = call.as_it_runs(ctx.avals_in)
+        wide = ctx.replace(avals_in=operands, avals_out=_result_types(call, operands))
+        results = _lower_call(platform, wide, _converted(ctx, args, ctx.avals_in, operands), call)
+        return _converted(ctx, results, wide.avals_out, ctx.avals_out)
+
+
+def _lower_call(platform: str | None, ctx: mlir.LoweringRuleContext, args: Any, call: Call) -> Any:
     module = ctx.module_context
     target = selection.Target(
         platform=platform or next(x for x in module.platforms if x not in selection.PLATFORMS),

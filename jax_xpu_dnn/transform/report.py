@@ -89,6 +89,7 @@ def _record(path: Sequence[JaxprEqn], target: selection.Target) -> Record | None
     if mesh.manual_axes:
         automatic = [size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes]
         target = dataclasses.replace(target, devices=math.prod(automatic))
+    call, operands = call.as_it_runs(operands)
     decision = selection.decide(call, operands, target)
     if decision.backend != "xla":
         kernel = selection.KERNELS[decision.backend, target.platform].kernel_name(call, operands)
