@@ -237,7 +237,9 @@ class Tensor:
 def test_arrays_whose_changes_cannot_be_seen_are_refused(monkeypatch):
     ours = xdnn.accelerate(lambda x, model: x)
     for model in Tensor(), Plain(Tensor()):
-        with pytest.raises(TypeError, match=r"argument model, .* array of the type \S*Tensor"):
+        with pytest.raises(
+            TypeError, match=r"argument model is or holds an array of the type \S*Tensor"
+        ):
             ours(X, model)
     monkeypatch.setattr(contents, "MAX_NUMPY_BYTES", 1 << 20)
     large = Plain(np.zeros(1 << 18))

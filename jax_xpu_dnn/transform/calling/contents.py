@@ -86,20 +86,20 @@ def fingerprint(name: str, value: Any) -> tuple[Hashable, ...]:
         if isinstance(array, (np.ndarray, np.generic)):
             numpy_bytes += array.nbytes
             if numpy_bytes > MAX_NUMPY_BYTES:
-                raise _refusal(name, value, f"over {MAX_NUMPY_BYTES >> 20} MB of NumPy arrays")
+                raise _refusal(name, f"over {MAX_NUMPY_BYTES >> 20} MB of NumPy arrays")
             parts.append((array.shape, array.dtype, hashlib.sha256(array.tobytes()).digest()))
         elif isinstance(array, _ARRAYS):
             parts.append(_Identity(array))
         else:
-            raise _refusal(name, value, f"an array of the type {type_name(array)}")
+            raise _refusal(name, f"an array of the type {type_name(array)}")
     return tuple(parts)
 
 
-def _refusal(name: str, value: Any, what: str) -> TypeError:
+def _refusal(name: str, what: str) -> TypeError:
     return TypeError(
-        f"the argument {name}, of the type {type_name(value)}, is or holds {what}, so accelerate "
-        "cannot tell when it changes: pass JAX or NumPy arrays, alone or in a pytree, or name the "
-        "argument in static_argnames if it never changes"
+        f"the argument {name} is or holds {what}, so accelerate cannot tell when it changes: pass "
+        "JAX or NumPy arrays, alone or in a pytree, or name the argument in static_argnames if it "
+        "never changes"
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 import sys
 import traceback
@@ -99,12 +100,9 @@ class Dispatcher:
             self._add(program, arguments)
         try:
             return use(program, arguments)
-        except TracingError as error:
-            failure = error.args[0]
-        except OverflowError as error:  # An int may not fit JAX's type.
-            failure = error
-        if not roles.numbers:
-            raise failure
+        except (TracingError, OverflowError):  # The second, for an int that JAX's type cannot hold.
+            if not roles.numbers:
+                raise
         program = self._with_fewest_static(program, arguments)
         signature.keep_static({*roles.numbers} - {*program.roles.numbers})
         self._add(program, arguments)
@@ -122,7 +120,7 @@ class Dispatcher:
         """
         signature, roles = failed.signature, failed.roles
 
-        def trial(numbers: set[int]) -> Program | Exception:
+        def traced(numbers: set[int]) -> Program:
             own = roles.with_static(numbers)
             program = Program(
                 self.function,
@@ -132,28 +130,22 @@ class Dispatcher:
                 arguments,
                 keeps_pytrees=failed.keeps_pytrees,
             )
-            try:
-                program.trace(arguments)
-            except TracingError as error:
-                return error.args[0]  # type: ignore[no-any-return]
-            except OverflowError as error:
-                return error
+            program.trace(arguments)
             return program
 
         static = {*roles.numbers}
-        best = trial(static)
-        if isinstance(best, Exception):
-            raise best
+        best = traced(static)
         by_argument = ([i for i in roles.numbers if i in x.leaves] for x in signature.parameters)
         groups = collections.deque(filter(None, by_argument))
         for _ in range(_MOST_TRIALS):
             if not groups:
                 break
             group = groups.popleft()
-            fewer = static - {*group}
-            if fewer and isinstance(program := trial(fewer), Program):
-                static, best = fewer, program
-            elif len(group) > 1:
+            with contextlib.suppress(TracingError, OverflowError):
+                if fewer := static - {*group}:
+                    static, best = fewer, traced(fewer)
+                    continue
+            if len(group) > 1:
                 groups += group[: len(group) // 2], group[len(group) // 2 :]
         return best
 

@@ -34,7 +34,7 @@ class Function:
 
 
 class TracingError(Exception):
-    """The user's function raised `args[0]` while it was being traced."""
+    """The user's function failed with traced numbers, perhaps because it needs their values."""
 
 
 class _Named:
@@ -190,7 +190,9 @@ class Program:
         try:
             jaxpr = jax.make_jaxpr(self._named(flat))(*args, **kwargs)
         except Exception as error:
-            raise TracingError(error) from None
+            if self.roles.numbers:
+                raise TracingError from error
+            raise
         return structures[0].unflatten(rewriter.evaluate(jaxpr, leaves))
 
     def _as_pytree(self, parameter: Parameter, operand: Any) -> Any:
