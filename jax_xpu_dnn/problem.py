@@ -99,6 +99,12 @@ class Convolution:
             return (*outer, lhs[-rank], *self.input_size, rhs[-2] * self.groups)
         return (*outer, *self.kernel_size, lhs[-1] // self.groups, rhs[-1])
 
+    def depth(self, lhs: Shape, rhs: Shape) -> int:
+        """The most terms in a sum."""
+        if self.kind is Pass.WEIGHTS:
+            return math.prod(rhs[-self.core_rank : -1])
+        return math.prod(self.kernel_size) * (lhs[-1] // self.groups)
+
     def multiply_adds(self, lhs: Shape, rhs: Shape) -> int:
         """Counts taps that fall on padding too."""
         result = self.result_shape(lhs, rhs)

@@ -122,6 +122,22 @@ def _obstacle(backend: str, call: Call, operands: Sequence[Any], platform: str) 
     return beyond_limits(call, operands) or kernels.load_error()
 
 
+def _is_too_long_for_xla(call: Call, operands: Sequence[Any]) -> bool:
+    """Whether XLA's sums on a CPU could miss the relative error of 1e-5 that we promise in f32.
+
+    It adds the terms one after the other, and n of them can then be off by n * 2**-26.
+    """
+    problem, (lhs, rhs) = call.problem, operands[:2]
+    longest = 640
+    if isinstance(problem, Matmul):
+        if set(problem.lhs) == set(problem.rhs):
+            return False  # Inner products become a reduction, which it adds as a tree.
+        if set(problem.lhs) & set(problem.rhs) & set(problem.result):
+            longest = 1 << 14  # On a batch of thin products our kernels are several times slower.
+    is_f32 = lhs.dtype == rhs.dtype == call.out_dtype == np.float32
+    return is_f32 and problem.depth(lhs.shape, rhs.shape) > longest
+
+
 def _left_to_xla(call: Call, operands: Sequence[Any], target: Target) -> str | None:
     if target.exporting:
         return "an exported program must be portable"
@@ -129,7 +145,7 @@ def _left_to_xla(call: Call, operands: Sequence[Any], target: Target) -> str | N
         return cuda.left_to_xla(call, operands)
     if isinstance(call.problem, Matmul) and target.devices > 1:
         return "XLA partitions a matmul over several devices better"
-    return cpu_choice.left_to_xla(call, operands)
+    return None if _is_too_long_for_xla(call, operands) else cpu_choice.left_to_xla(call, operands)
 
 
 def decide(call: Call, operands: Sequence[Any], target: Target) -> Decision:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -180,13 +179,7 @@ def contract(
 
 
 def _may_overflow(call: Call, lhs: Shape, rhs: Shape) -> bool:
-    problem = call.problem
-    if isinstance(problem, Matmul):
-        terms = problem.depth(lhs, rhs)
-    elif problem.kind is Pass.WEIGHTS:
-        terms = math.prod(rhs[-problem.core_rank : -1])
-    else:
-        terms = math.prod(problem.kernel_size) * (lhs[-1] // problem.groups)
+    terms = call.problem.depth(lhs, rhs)
     return not isinstance(terms, int) or terms * _LARGEST_INTEGER_PRODUCT >= 2**31
 
 

@@ -48,8 +48,9 @@ def test_auto_leaves_only_tiny_operations_to_xla():
     [
         ((8, 256), (256, 256), "float32", "xla"),
         ((64, 512), (512, 512), "float32", "native"),
-        ((1, 1024), (1024, 1024), "float32", "xla"),
-        ((1, 1024), (1024, 1024), "bfloat16", "native"),
+        ((1, 640), (640, 1024), "float32", "xla"),
+        ((1, 641), (641, 1024), "float32", "native"),
+        ((1, 640), (640, 1024), "bfloat16", "native"),
         ((8, 64), (64, 64), "int8", "native"),
         ((4096, 1), (1, 4096), "float32", "xla"),
     ],

@@ -1,14 +1,14 @@
 """Sums of equal terms, whose roundings all go one way, keep a relative error under 1e-5."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jax_xpu_dnn as xdnn
 from tests.cases import Case, check_float_passes, check_products
+from tests.cpu.test_winograd import VECTOR_ISAS
 from tests.harness import BF16, F32, using_isa
-
-pytestmark = pytest.mark.parametrize("isa", ["portable", "avx2", "avx512"], indirect=True)
 
 # Among 200,000 numbers, those that a plain chain of 600, 1024 or 2048 additions sums worst.
 CONSTANTS = np.array([1.7015686, 1.0071106, 1.0189819, 0.1], F32)
@@ -23,6 +23,7 @@ def check_constants(isa, operation, first, second, terms):
         np.testing.assert_allclose(sums, terms * float(constant), 1e-5)
 
 
+@VECTOR_ISAS
 @pytest.mark.parametrize(
     ("rows", "depth", "columns", "transposed"),
     [
@@ -43,6 +44,7 @@ def test_matmul(isa, rows, depth, columns, transposed):
     )
 
 
+@VECTOR_ISAS
 @pytest.mark.parametrize(
     ("taps", "channels", "features", "groups"),
     [
@@ -64,6 +66,7 @@ def test_convolution_and_data_gradient(isa, taps, channels, features, groups):
     check_constants(isa, both, x, w, taps * channels)
 
 
+@VECTOR_ISAS
 @pytest.mark.parametrize(
     ("pixels", "channels", "groups"),
     [(1 << 23, 1, 1), (1 << 20, 8, 8), (1 << 20, 8, 2)],
@@ -77,6 +80,31 @@ def test_weight_gradient(isa, pixels, channels, groups):
     check_constants(isa, gradient, (4, pixels // 4, channels), (4, pixels // 4, channels), pixels)
 
 
+@pytest.mark.parametrize("depth", [640, 2048, 1 << 19])
+def test_auto_keeps_the_bound_for_thin_operations(depth):
+    def sums(a, b):
+        def dots(a, b, axis):
+            return jax.vmap(xdnn.matmul, axis)(a, b)
+
+        x, w = a[..., None], b.T[..., None, :]
+        return {
+            "gram": xdnn.matmul(a, b, transpose_b=True),
+            "transposed": xdnn.matmul(a.T, b.T, transpose_a=True),
+            "vector": xdnn.matmul(a[0], b.T),
+            "inner": xdnn.matmul(a[0], b[0]),
+            "batch": dots(a, b, 0),
+            "batch_last": dots(a.T, b.T, 1),
+            "convolution": xdnn.convolution(x, w),
+            "weights": xdnn.convolution_backward_weights(x[:1], b[:1, :, None], (1, 1, 1))[0],
+        }
+
+    for constant in CONSTANTS:
+        a = np.full((3, depth), constant)
+        for name, y in jax.jit(sums)(a, np.ones_like(a)).items():
+            np.testing.assert_allclose(y, depth * float(constant), 1e-5, err_msg=name)
+
+
+@VECTOR_ISAS
 def test_every_term_is_in_one_part(isa):
     """Random values, since equal ones would not show a term that is taken from the wrong place."""
     check_float_passes(isa, Case((2, 4, 30_011), 5, padding=1))
