@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from benchmarks import bf16, common, fused, int8, layers, matmul, memory, scaling, small
+from benchmarks import bf16, calls, common, fused, int8, layers, matmul, memory, scaling, small
 from jax_xpu_dnn.backends import sycl
 
 
@@ -13,7 +13,7 @@ def main() -> None:
     shared = ["--rows", options.rows, "--backend", options.backend, f"--seconds={options.seconds}"]
     peers = ["--peers", *options.peers]
     tables = [
-        (layers.main, peers),
+        (layers.main, [*peers, "--fast-math"]),
         (layers.main, [*peers, "--dtype", "bf16"]),
         (bf16.main, []),
         (int8.main, []),
@@ -29,6 +29,8 @@ def main() -> None:
             table(shared + own)
         except common.NoRows as skipped:
             print(f"\n{table.__module__} is left out: {skipped}")
+    if not options.rows:
+        calls.main([f"--seconds={options.seconds}"])
 
 
 if __name__ == "__main__":

@@ -66,14 +66,18 @@ def _times(layer: Layer, wanted: Wanted, options: argparse.Namespace) -> dict[st
     dtype = DTYPES[options.dtype]
     operands = [_normal(shape, dtype, seed) for seed, shape in enumerate(layer.shapes)]
     operands[2] /= 64  # Keeps a weight gradient within the range of f16.
-    runs = {"ours": common.compiled(passes(layer.ours, wanted), *operands, backend=options.backend)}
+    ours = functools.partial(common.compiled, passes(layer.ours, wanted), backend=options.backend)
+    runs = {"ours": ours(*operands)}
+    if options.fast_math:
+        with xdnn.fast_math():
+            runs["fast_math"] = ours(*operands)
     if "jax" in options.peers:
         runs["jax"] = common.compiled(passes(layer.stock, wanted), *operands)
     if "torch" in options.peers:
         runs["torch"] = in_torch(layer, operands, wanted, common.torch().from_dlpack, _fastest)
-    for peer in options.peers:
-        for ours, theirs in zip(runs["ours"](), runs[peer](), strict=True):
-            _check_agreement(f"{layer.name}, against {peer}", ours, theirs)
+    for other in list(runs)[1:]:
+        for own, theirs in zip(runs["ours"](), runs[other](), strict=True):
+            _check_agreement(f"{layer.name}, against {other}", own, theirs)
     return _measure(runs, options.seconds)
 
 
@@ -100,6 +104,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--file", type=Path, default=Path(__file__).with_name("layers-gpu.csv"))
     parser.add_argument("--dtype", choices=DTYPES, default="bf16")
     parser.add_argument("--passes", action="store_true", help="time each pass alone instead")
+    parser.add_argument("--fast-math", action="store_true", help="also time ours under fast_math")
     options = parser.parse_args(argv)
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")  # The rest is PyTorch's.
     torch = common.torch()
@@ -114,8 +119,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     ceilings = _ceilings(dtype)
     peers = [common.PEERS[peer] for peer in options.peers]
     header = ["layer", "runs on", "ours", *peers, *["speed-up"] * bool(peers), "ours / floor"]
-    table = timing.Table(header, rows)
-    ratios, over_jax = {}, {}
+    table = timing.Table(header + ["fast_math"] * options.fast_math, rows)
+    ratios, over_jax, fast_ratios = {}, {}, {}
     for name, (layer, wanted) in rows.items():
         times = _times(layer, wanted, options)
         cells = [f"{times[who] * 1e6:.0f}" for who in ("ours", *options.peers)]
@@ -127,8 +132,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         moved_bytes = layer.elements * np.dtype(dtype).itemsize
         floor = sum(wanted) * ceilings.floor(layer.operations, moved_bytes)
         backend = _backend(layer, dtype, options.backend)
-        table.row(name, backend, *cells, f"{times['ours'] / floor:.2f}")
-    for what, own in {"the better peer": ratios, "stock JAX": over_jax}.items():
+        cells.append(f"{times['ours'] / floor:.2f}")
+        if options.fast_math:
+            cells.append(f"{times['fast_math'] * 1e6:.0f}")
+        if options.fast_math and peers:
+            fast_ratios[name] = ratios[name] * times["ours"] / times["fast_math"]
+        table.row(name, backend, *cells)
+    summaries = {"the better peer": ratios, "stock JAX": over_jax}
+    for what, own in (summaries | {"the better peer, under fast_math": fast_ratios}).items():
         if own:
             timing.summary(f"Speed-up over {what}", own)
     print(ceilings)

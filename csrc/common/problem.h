@@ -79,7 +79,7 @@ struct Convolution : Contraction {
   Index channels = 1, features = 1;  // Per group.
   // A problem with fewer axes has trivial ones first.
   std::array<SpatialAxis, kSpatialAxes> axes;
-  // Allows algorithms in which an output takes rounding errors from outside its window.
+  // Allows algorithms in which an output's rounding depends on more than the values in its window.
   bool fast_math = false;
 };
 

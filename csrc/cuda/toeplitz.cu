@@ -135,6 +135,8 @@ struct Toeplitz : Plan {
 }  // namespace
 
 Launch plan_toeplitz(const Convolution& problem) {
+  // Which taps are summed in one instruction depends on an output's position, and so do its bits.
+  if (!problem.fast_math) return {};
   const auto planar = make_planar(problem, [](int) { return 16; });
   if (!planar) return {};
   Plan plan = {*planar};

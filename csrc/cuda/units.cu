@@ -132,7 +132,9 @@ std::pair<Shape, Index> choose_factors(const Convolution& problem) {
   if (!folds || volume(factors) * channels > kMostFoldedChannels) return {{1, 1, 1}, 1};
   const SpatialAxis& last = problem.axes.back();
   const Index widest = larger(volume(factors) * channels, problem.groups * problem.features);
-  Index copies = last.dilation == 1 ? smaller(larger(kFragment / widest, 1), last.output) : 1;
+  // Each place of a folded y meets the taps in another order, so equal windows give unequal bits.
+  const bool folds_y = last.dilation == 1 && (problem.fast_math || problem.pass == Pass::kWeights);
+  Index copies = folds_y ? smaller(larger(kFragment / widest, 1), last.output) : 1;
   // Zeros past the end of y would spread a NaN of x to other taps of a weight gradient.
   while (problem.pass == Pass::kWeights && last.output % copies != 0) --copies;
   factors.back() *= copies;

@@ -3,7 +3,7 @@
 // Neighbouring groups join in a unit: one dense convolution, whose weights are zero between groups.
 // An x with very few channels is folded: each block of `stride` pixels becomes one pixel with all
 // their channels, which leaves a convolution of stride 1 with fewer taps. If y has very few too,
-// both fold further along the last axis.
+// both fold further along the last axis, in a weight gradient or under fast_math.
 #pragma once
 
 #include <optional>

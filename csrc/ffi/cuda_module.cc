@@ -80,11 +80,13 @@ Index workspace_bytes(const auto& problem) {
 Index convolution_workspace(int pass, const Types& operands, const Types& results,
                             std::string_view steps, const List& index_strides, bool zero_points,
                             bool highest_precision, const List& stride, const List& dilation,
-                            const List& padding, Index groups) {
-  return workspace_bytes(decode_convolution(
+                            const List& padding, Index groups, bool fast_math) {
+  Convolution problem = decode_convolution(
       Pass(pass),
       rehearsed_call(operands, results, steps, index_strides, zero_points, highest_precision),
-      stride, dilation, padding, groups));
+      stride, dilation, padding, groups);
+  problem.fast_math = fast_math;
+  return workspace_bytes(problem);
 }
 
 Index matmul_workspace(const Types& operands, const Types& results, std::string_view steps,

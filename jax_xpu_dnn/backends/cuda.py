@@ -70,13 +70,13 @@ def lower(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], call: Call) ->
     inputs: Any = ctx.avals_in
     outputs: Any = ctx.avals_out
     attributes = ffi.attributes(call, outputs[0].ndim)
-    attributes.pop("fast_math", None)  # It changes no CUDA kernel, and so no size.
     description = [[(str(x.dtype), x.shape) for x in arrays] for arrays in (inputs, outputs)]
-    description += [np.asarray(value).tolist() for value in attributes.values()]
+    description += [np.asarray(x).tolist() for name, x in attributes.items() if name != "fast_math"]
     if isinstance(call.problem, Matmul):
         size = extension().matmul_workspace(*description)
     else:
-        size = extension().convolution_workspace([*Pass].index(call.problem.kind), *description)
+        kind = [*Pass].index(call.problem.kind)
+        size = extension().convolution_workspace(kind, *description, call.fast_math)
     ctx = ctx.replace(avals_out=[*outputs, jax.core.ShapedArray((size,), np.uint8)])
     rule = jax.ffi.ffi_lowering(f"jax_xpu_dnn_workspace_{call.problem.name}")
     return [*rule(ctx, *operands, **attributes)][:-1]

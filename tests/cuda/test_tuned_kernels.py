@@ -24,7 +24,7 @@ def depthwise(x, kernel, **geometry):
     return Case(x, x[-1], kernel, groups=x[-1], **geometry)
 
 
-# The kernel that 16-bit floats get, and a layer.
+# The kernel that 16-bit floats get under `fast_math`, and a layer.
 LAYERS = {
     "3x3": (STRIPS, depthwise((2, 57, 55, 144), 3, padding=1)),
     "3x3_7_wide": (STRIPS, depthwise((3, 7, 7, 968), 3, padding=1)),
@@ -57,29 +57,39 @@ LAYERS = {
 ONE_OF_EACH = ["3x3", "7x7", "groups_of_4", "stem", "one_output"]
 
 
+@pytest.fixture(autouse=True)
+def with_every_kernel():
+    with xdnn.fast_math():
+        yield
+
+
 def operands(case, dtype):
     """Values with few bits, whose products are exact in TF32 too."""
     shapes = case.x, case.w, case.y
     return [random(shape, BF16, seed).astype(dtype) for seed, shape in enumerate(shapes)]
 
 
+@pytest.mark.parametrize("fast_math", [False, True])
 @pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
 @pytest.mark.parametrize("name", LAYERS)
-def test_passes(name, dtype):
+def test_passes(name, dtype, fast_math):
     kernel, case = LAYERS[name]
     args = operands(case, dtype)
-    with xdnn.use_backend("native"):
+    has_strips = kernel == TOEPLITZ and (dtype == F32 or not fast_math)
+    with xdnn.use_backend("native"), xdnn.fast_math(fast_math):
         records = xdnn.explain(three_passes(case))(*args)
-    assert records[0].kernel == (STRIPS if dtype == F32 and kernel == TOEPLITZ else kernel)
-    assert all(record.kernel.startswith("tuned") for record in records)
-    NATIVE.check(three_passes(case), args, expected_passes(case, *args), dtype=dtype)
+        assert records[0].kernel == (STRIPS if has_strips else kernel)
+        assert all(record.kernel.startswith("tuned") for record in records)
+        NATIVE.check(three_passes(case), args, expected_passes(case, *args), dtype=dtype)
 
 
 @given(case=cases(), dtype=st.sampled_from([BF16, F16, F32]))
 def test_drawn_geometries(case, dtype):
     case.layout = "channels_last"
     args = operands(case, dtype)
-    NATIVE.check(three_passes(case), args, expected_passes(case, *args), dtype=dtype)
+    for fast_math in False, True:
+        with xdnn.fast_math(fast_math):
+            NATIVE.check(three_passes(case), args, expected_passes(case, *args), dtype=dtype)
 
 
 @pytest.mark.parametrize("name", LAYERS)
