@@ -42,6 +42,8 @@ test-large: build $(VENV)/test.group
 fuzz: build $(VENV)/test.group
 	python -m tests.fuzz --backends native --cases 100000 $(ARGS)
 	python -m tests.fuzz --backends xla,auto --cases 2000 $(ARGS)
+	python -m tests.fuzz --whole --backends native,auto --cases 500 $(ARGS)
+	python -m pytest --quiet $(XDIST) tests/fuzz/whole/planted_faults.py
 
 lint: $(VENV)/lint.group $(VENV)/test.group
 	ruff check .

@@ -20,6 +20,8 @@ from tests.fuzz.estimates import disagreement
 from tests.fuzz.programs import Program
 from tests.harness import Backend, using_isa
 
+CASES_PER_TASK = 25
+
 
 @dataclasses.dataclass
 class Outcome:
@@ -44,7 +46,7 @@ def _platform():
     return {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
 
 
-def _isas(backend):
+def isas_of(backend):
     """A stand-in runs only where the processor lacks the real instructions."""
     if backend.name not in ("native", "auto") or _platform() != "cpu":
         return [None]
@@ -53,12 +55,12 @@ def _isas(backend):
     return backend.isas or needed
 
 
-def _using(isa):
+def using(isa):
     return using_isa(isa) if isa else contextlib.nullcontext()
 
 
 @functools.cache
-def _quick_compilation():
+def quick_compilation():
     """Options that speed up the compiling of what surrounds our calls."""
     options = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
     # Several times faster again, where this version of XLA still has it.
@@ -96,12 +98,12 @@ def _run(programs, backend):
         functions, run = [program.function for program in programs], together
     else:
         # Where XLA does the sums, it is tested as users run it.
-        options = {} if backend.name in ("xla", "auto") else _quick_compilation()
+        options = {} if backend.name in ("xla", "auto") else quick_compilation()
         run = jax.jit(together).lower(arguments).compile(options)
         arguments = jax.device_put(arguments)
     runs = [{} for _ in programs]
-    for isa in _isas(backend):
-        with _using(isa):
+    for isa in isas_of(backend):
+        with using(isa):
             results = jax.device_get(run(arguments))
             for own, result, jaxpr in zip(runs, results, jaxprs, strict=True):
                 own[isa or _platform()] = result, _kernels(jaxpr)

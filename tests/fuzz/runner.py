@@ -1,4 +1,4 @@
-"""Compares random operations with their definitions in float64 NumPy.
+"""Compares random operations, or whole programs, with their definitions in float64.
 
 A case follows from its seed. JAX_PLATFORMS chooses the device, as usual.
 """
@@ -18,15 +18,20 @@ import traceback
 import jax
 
 from tests.fuzz import checks
+from tests.fuzz.whole import checks as whole_checks
 from tests.harness import Backend
 
-_CASES_PER_TASK = 25
 _TASK_SECONDS = 120  # Then it counts as a hang.
 _REPORT_SECONDS = 15
 _GROWTH_KILOBYTES = 1 << 20  # A worker that has grown by this much makes way for a new one.
 
 
-def _work(connection, isas):
+def _suite(options):
+    """The module that checks the cases. It has `check`, `failure` and `CASES_PER_TASK`."""
+    return whole_checks if options.whole else checks
+
+
+def _work(connection, options):
     """Answers each task with its outcome, and with whether it will take another."""
     jax.config.update("jax_traceback_in_locations_limit", 0)
     gc.freeze()
@@ -34,7 +39,7 @@ def _work(connection, isas):
     while True:
         backend, seeds = connection.recv()
         try:
-            outcome = checks.check(seeds, Backend(backend, isas))
+            outcome = _suite(options).check(seeds, Backend(backend, options.isas))
         except Exception:
             outcome = checks.Outcome([f"seeds {seeds} on {backend}: {traceback.format_exc()}"])
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -43,10 +48,10 @@ def _work(connection, isas):
 
 
 class _Worker:
-    def __init__(self, isas):
+    def __init__(self, options):
         context = multiprocessing.get_context("spawn")
         self.connection, theirs = context.Pipe()
-        self._process = context.Process(target=_work, args=(theirs, isas), daemon=True)
+        self._process = context.Process(target=_work, args=(theirs, options), daemon=True)
         self._process.start()
         theirs.close()
 
@@ -70,7 +75,7 @@ def _outcomes(tasks, options):
     idle, busy = [], {}
     while (tasks or busy) and time.monotonic() < end:
         while tasks and len(busy) < options.jobs:
-            worker = idle.pop() if idle else _Worker(options.isas)
+            worker = idle.pop() if idle else _Worker(options)
             worker.start(tasks.popleft())
             busy[worker.connection] = worker
         ready = multiprocessing.connection.wait(busy, timeout=1)
@@ -90,7 +95,7 @@ def _outcomes(tasks, options):
                     tasks.extendleft((backend, range(seed, seed + 1)) for seed in seeds)
                     outcome = checks.Outcome([f"seeds {seeds} on {backend}: {ending}"])
                 else:
-                    outcome = checks.Outcome([checks.failure(seeds[0], backend, ending)])
+                    outcome = checks.Outcome([_suite(options).failure(seeds[0], backend, ending)])
             yield outcome
     for worker in (*idle, *busy.values()):
         worker.stop()
@@ -104,6 +109,7 @@ def _parse():
         return tuple(text.split(","))
 
     parser = argparse.ArgumentParser("python -m tests.fuzz", description=__doc__)
+    parser.add_argument("--whole", action="store_true", help="whole programs under accelerate")
     parser.add_argument("--cases", type=int, default=10_000, help="for each backend")
     parser.add_argument("--seed", type=int, default=0, help="of the first case")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
@@ -119,9 +125,10 @@ def main():
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     seeds = range(options.seed, options.seed + options.cases)
+    per_task = _suite(options).CASES_PER_TASK
     tasks = collections.deque(
-        (backend, seeds[first : first + _CASES_PER_TASK])
-        for first in range(0, len(seeds), _CASES_PER_TASK)
+        (backend, seeds[first : first + per_task])
+        for first in range(0, len(seeds), per_task)
         for backend in options.backends
     )
     total, start, reports = checks.Outcome(), time.monotonic(), 0

@@ -1,0 +1,28 @@
+"""A few random programs, and that a fault would be noticed. `make fuzz` runs many more of both."""
+
+import jax
+import pytest
+
+from jax_xpu_dnn.transform import contractions
+from tests.fuzz.whole import checks, planted_faults
+from tests.harness import Backend
+
+pytestmark = pytest.mark.skipif(
+    jax.default_backend() != "cpu", reason="needs a processor: the bounds were set on one"
+)
+
+
+@pytest.mark.parametrize(
+    ("seed", "name"), [(3, "native"), (7, "native"), (9, "native"), (11, "auto")]
+)
+def test_seeded_programs(seed, name):
+    outcome = checks.check([seed], Backend(name))
+    assert not outcome.failures, "\n".join(outcome.failures)
+
+
+def test_noise_in_the_last_bit_is_found_and_can_be_repeated(monkeypatch):
+    fault = planted_faults.noise_from_other_windows, contractions, "_with_type", ["exact blocks"]
+    seed, report = planted_faults.first_failure(monkeypatch, *fault)
+    assert report.endswith(
+        f"python -m tests.fuzz --whole --seed {seed} --cases 1 --backends native"
+    )
