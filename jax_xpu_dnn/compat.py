@@ -188,7 +188,8 @@ def is_partitioned(aval: Any) -> bool:
 def custom_jvp_rule(eqn: JaxprEqn) -> Any:
     """A `custom_jvp_call`'s rule, as a jaxpr from primals and tangents to the same."""
     zeros = [False] * (len(eqn.invars) - eqn.params["num_consts"])
-    return eqn.params["jvp_jaxpr_fun"].call_wrapped(*zeros)[0]
+    with eqn.ctx.manager:  # JAX traces the rule only now, and its types must have the same mesh.
+        return eqn.params["jvp_jaxpr_fun"].call_wrapped(*zeros)[0]
 
 
 def bind_custom_call(

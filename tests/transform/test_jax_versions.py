@@ -11,7 +11,7 @@ from jax.extend.core import jaxprs_in_params, primitives
 
 import jax_xpu_dnn as xdnn
 from jax_xpu_dnn import compat
-from jax_xpu_dnn.transform import contractions, fusion, layout, pooling, rewrite, sums
+from jax_xpu_dnn.transform import activations, contractions, fusion, layout, pooling, rewrite, sums
 from jax_xpu_dnn.transform.graph import Graph, aval
 from tests.transform.checks import (
     assert_same,
@@ -52,6 +52,15 @@ def test_the_gradient_of_a_checkpoint_in_a_loop_is_entered(native):
         return lax.scan(body, a, length=2)[0]
 
     assert not any(map(has_stock_contraction, check(loop, A, B)))
+
+
+def test_patterns_traced_under_a_mesh_serve_under_another(native):
+    """JAX traces a pattern's derivative rule only when the pattern first matches."""
+    activations._patterns.cache_clear()
+    with jax.set_mesh(jax.make_mesh((1,), ("batch",))):
+        assert fused_steps(lambda a, b: jnp.tanh(a @ b), A, B) == [["tanh"]]
+    with jax.set_mesh(jax.make_mesh((1,), ("batch",), (jax.sharding.AxisType.Auto,))):
+        assert fused_steps(lambda a, b: jax.nn.relu(a @ b), A, B) == [["relu"]]
 
 
 def ordered_product(a, b, dot_general=lax.dot_general):
@@ -117,6 +126,10 @@ def _with_option(graph, name, value):
     return Graph(graph.inputs, graph.constants, eqns, graph.outputs)
 
 
+def _replaced(graph):
+    return contractions.replace(graph, in_control_flow=False)
+
+
 def _bound_with_option(graph):
     """Runs the passes. For each value of the option, the shapes and parameters that reach lax."""
     bound = {}
@@ -129,7 +142,7 @@ def _bound_with_option(graph):
         results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(params))
         return results if eqn.primitive.multiple_results else [results]
 
-    rewritten = fusion.fuse(contractions.replace(sums.simplify(graph)), with_steps=True)
+    rewritten = fusion.fuse(_replaced(sums.simplify(graph)), with_steps=True)
     jax.eval_shape(lambda *args: layout.evaluate(rewritten, args, bind), X, W)
     return bound
 
@@ -152,16 +165,17 @@ def test_an_equation_with_an_unknown_parameter_reaches_lax_unchanged(training_st
         for eqn in graph.eqns
         if "novel" in eqn.params
     }
-    with xdnn.use_backend("auto"):
+    # Unlike "auto", this backend has every contraction replaced, however small.
+    with xdnn.use_backend("xla"):
         assert expected and _bound_with_option(graph) == expected
 
 
 @pytest.mark.parametrize("name", contractions.DROP_INS)
 def test_an_unknown_parameter_is_a_reason_only_if_it_is_set(training_step, name, native):
-    unset = contractions.replace(_with_option(training_step, name, lambda _: None))
+    unset = _replaced(_with_option(training_step, name, lambda _: None))
     assert name not in {eqn.primitive.name for eqn in unset.eqns}
     with pytest.raises(ValueError, match="cannot run this operation: it has novel='on'"):
-        contractions.replace(_with_option(training_step, name, lambda _: "on"))
+        _replaced(_with_option(training_step, name, lambda _: "on"))
 
 
 def test_a_call_that_would_lose_an_unknown_parameter_is_kept():
