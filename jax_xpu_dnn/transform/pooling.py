@@ -96,22 +96,27 @@ def _scatter(pool: _Pool, shape: Shape, winners: jax.Array, dy: jax.Array) -> ja
     blocks = {i: -(-(shape[i] + pool.padding[i][0]) // pool.stride[i]) for i in pooled}
     position_axes = [axis + 1 + index for index, axis in enumerate(pooled)]
     rank = len(shape) + len(pooled)
+    # Padded once for all shifts: XLA then stores the winners, and reads them without a branch.
+    pads = [(0, 0, 0)] * len(shape)
+    for axis, count in zip(pooled, pool.shifts, strict=True):
+        pads[axis] = (count - 1, blocks[axis] - dy.shape[axis], 0)
+    sources = [lax.pad(x, np.zeros((), x.dtype), pads) for x in (winners, _widened(dy))]
     terms = []
     for shifts in itertools.product(*map(range, pool.shifts)):
-        pads = [(0, 0, 0)] * len(shape)
+        won, share = sources
         tap, in_window = jnp.zeros((1,) * rank, np.int32), jnp.ones((1,) * rank, bool)
         for axis, position_axis, shift in zip(pooled, position_axes, shifts, strict=True):
-            pads[axis] = (shift, blocks[axis] - dy.shape[axis] - shift, 0)
+            first = pads[axis][0] - shift
+            won, share = (
+                lax.slice_in_dim(x, first, first + blocks[axis], axis=axis) for x in (won, share)
+            )
             sizes = [pool.stride[axis] if i == position_axis else 1 for i in range(rank)]
             offset = (
                 lax.broadcasted_iota(np.int32, sizes, position_axis) + shift * pool.stride[axis]
             )
             tap = tap * pool.window[axis] + offset
             in_window &= offset < pool.window[axis]
-        won, share = (
-            lax.expand_dims(lax.pad(array, np.zeros((), array.dtype), pads), position_axes)
-            for array in (winners, _widened(dy))
-        )
+        won, share = (lax.expand_dims(x, position_axes) for x in (won, share))
         terms.append(jnp.where(won == jnp.where(in_window, tap, -1).astype(np.int8), share, 0))
     padded = [blocks[i] * pool.stride[i] if i in blocks else n for i, n in enumerate(shape)]
     sharding = jax.typeof(dy).sharding if compat.is_partitioned(jax.typeof(dy)) else None
