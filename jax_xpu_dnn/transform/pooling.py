@@ -24,8 +24,11 @@ from jax_xpu_dnn.transform.graph import aval
 
 PRIMITIVES = ("reduce_window_max", "reduce_window_min", "select_and_scatter_add")
 
-# The program grows with the window. And the larger that is, the less there is for lax to scatter.
-_MAX_TAPS = 16
+# The program grows with the window.
+_MAX_TAPS = 49
+
+# XLA's vectors run along the last axis. This many channels fill them.
+_MANY_CHANNELS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +63,10 @@ class _Pool:
     def shifts(self) -> list[int]:
         """Along each pooled axis, the most windows that an element can be in."""
         return [-(-self.window[i] // self.stride[i]) for i in self.axes]
+
+    def channels(self, shape: Shape) -> int:
+        """The number of elements after the last pooled axis."""
+        return math.prod(shape[max(self.axes, default=-1) + 1 :])
 
     def taps(self, x: jax.Array) -> Iterator[jax.Array]:
         """For each tap, in row-major order, its value in every window."""
@@ -127,13 +134,40 @@ def _scatter(pool: _Pool, shape: Shape, winners: jax.Array, dy: jax.Array) -> ja
     return lax.slice(dx, start, [low + size for low, size in zip(start, shape, strict=True)])
 
 
+def _likely_shape(x: jax.Array) -> Shape:
+    """A symbolic size counts as a large one."""
+    return tuple(1 << 10 if jax.export.is_symbolic_dim(n) else n for n in x.shape)
+
+
+def _taps_are_faster(pool: _Pool, shape: Shape) -> bool:
+    """Than lax's forward pass, which is slow where it has several short loops within each other."""
+    overlaps = pool.reads(shape) >= 2
+    if pool.padded(shape) != shape:  # For our taps XLA first writes the padded input out.
+        return len(pool.axes) > 1 and overlaps and pool.channels(shape) >= _MANY_CHANNELS
+    return len(pool.axes) > 1 and (overlaps or max(pool.window) == 2)
+
+
+def _gathering_is_faster(pool: _Pool, shape: Shape) -> bool:
+    """Than lax's gradient, whose serial scatter has one step for each window."""
+    taps, shifts, channels = math.prod(pool.window), math.prod(pool.shifts), pool.channels(shape)
+    # Each element looks at every window that could hold it, even where the input has few.
+    if taps > _MAX_TAPS or shifts > 4 * pool.reads(shape):
+        return False
+    if shifts > 1 or math.prod(shape) <= 1 << 10:
+        return True
+    # Without overlap XLA does not store the winners, and finds one again for each of its taps.
+    if channels >= _MANY_CHANNELS:
+        return taps <= 25
+    return channels == 1 and taps <= 9 and max(pool.window) <= 4
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _extreme(pool: _Pool, x: jax.Array) -> jax.Array:
     select, start = (lax.max, -np.inf) if pool.largest else (lax.min, np.inf)
-    # XLA writes the padded input out for our taps, which only overlapping windows repay.
-    if pool.padded(x.shape) != x.shape and pool.reads(x.shape) < 2:
-        return lax.reduce_window(x, start, select, pool.window, pool.stride, pool.padding)
-    return functools.reduce(select, pool.taps(x))
+    if _taps_are_faster(pool, _likely_shape(x)):
+        return functools.reduce(select, pool.taps(_widened(x))).astype(x.dtype)
+    result: jax.Array = lax.reduce_window(x, start, select, pool.window, pool.stride, pool.padding)
+    return result
 
 
 @_extreme.defjvp
@@ -165,7 +199,6 @@ def replacement(eqn: JaxprEqn, operands: Sequence[jax.Array]) -> jax.Array | Non
     if (
         any(jax.export.is_symbolic_dim(n) or n < 0 for n in numbers)
         or any(step != 1 for step in dilations)
-        or math.prod(pool.window) > _MAX_TAPS
         or x.dtype.itemsize < 2  # Some 8-bit floats have no infinity to pad with.
         or not jnp.issubdtype(x.dtype, jnp.floating)
         or any(jax.typeof(x).sharding.spec[axis] is not None for axis in pool.axes)
@@ -174,8 +207,7 @@ def replacement(eqn: JaxprEqn, operands: Sequence[jax.Array]) -> jax.Array | Non
         )
     ):
         return None
-    # Each element looks at every window that could hold it, even where the input has few.
-    if math.prod(pool.shifts) > 4 * pool.reads(x.shape):
+    if not _gathering_is_faster(pool, _likely_shape(x)):
         return None
     if is_gradient:
         return _scatter(pool, x.shape, _winners(pool, x), jnp.asarray(operands[0]))
