@@ -5,11 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 import pytest
-from jax import lax
 
 import jax_xpu_dnn as xdnn
 from jax_xpu_dnn.backends import selection
 from tests.harness import custom_calls, python, random
+from tests.transform.checks import conv
+from tests.transform.test_nesting import with_jvp
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs the CPU platform")
 
@@ -24,28 +25,13 @@ def fused(x, w):
     return xdnn.convolution(x, w, padding=1, post_ops="tanh")
 
 
-def stock(x, w):
-    return lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
-
-
-@jax.custom_jvp
-def with_custom_rule(x, w):
-    return stock(x, w)
-
-
-@with_custom_rule.defjvp
-def _rule(primals, tangents):
-    (x, w), (x_dot, w_dot) = primals, tangents
-    return stock(x, w), stock(x_dot, w) + stock(x, w_dot)
-
-
 def ran_winograd(layer):
     """Direct sums of small integers are exact."""
     y = np.asarray(layer(X, W))
     return bool((y != np.round(y)).any())
 
 
-@pytest.mark.parametrize("layer", [ours, jax.jit(ours), xdnn.accelerate(stock)])
+@pytest.mark.parametrize("layer", [ours, jax.jit(ours), xdnn.accelerate(conv)])
 def test_it_is_part_of_the_cache_key_and_nests(layer):
     def state():
         return ran_winograd(layer), "Winograd" in xdnn.explain(layer)(X, W)[0].kernel
@@ -68,7 +54,7 @@ def test_it_belongs_to_the_calling_thread():
 @pytest.mark.parametrize("enabled", [False, True])
 @pytest.mark.parametrize(
     "layer",
-    [ours, fused, xdnn.accelerate(stock), xdnn.accelerate(with_custom_rule)],
+    [ours, fused, xdnn.accelerate(conv), xdnn.accelerate(with_jvp)],
     ids=["plain", "fused", "accelerate", "custom_rule"],
 )
 def test_derivatives_follow_the_block_that_traced_the_operation(layer, enabled):

@@ -166,7 +166,7 @@ class Program:
         self.needs_x64 = F64 in self.layer.types
         # Zero points and keys are mostly constants, which spares XLA a kernel for each.
         folded = ("zero_point", "key") if rng.random() < 0.85 else ()
-        self.fast_math = rng.random() < 0.5
+        self.fast_math = rng.random() < 0.75  # It changes few layers.
         self.arguments = {k: x for k, x in self._arrays.items() if not k.endswith(folded)}
 
     def function(self, arguments):

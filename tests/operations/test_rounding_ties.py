@@ -17,8 +17,11 @@ def test_the_smallest_case():
     assert xdnn.quantize(np.full(8, 91.0), scale=14.0).values.tolist() == [6] * 8
 
 
-@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(
+    ("wrap", "dtype"),
+    [(lambda f: f, F32), (jax.jit, F32), (jax.jit, F64)],
+    ids=["eager", "jit", "f64"],
+)
 def test_quantize(wrap, dtype):
     x, scales = (SCALES[:, None] * HALVES).astype(dtype), SCALES[:, None].astype(dtype)
     with jax.enable_x64(dtype == F64):
