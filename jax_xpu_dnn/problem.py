@@ -87,6 +87,12 @@ class Convolution:
             if isinstance(pairs := (n + m) * k, int) and reach > 8 * pairs + 64
         )
 
+    def only_scales(self, channels: int, features: int) -> bool:
+        """Whether weights with these last two sizes just multiply each channel by a number."""
+        one_tap = all(n == 1 for n in (*self.kernel_size, *self.stride)) and not any(self.padding)
+        same_size = self.input_size == self.output_size
+        return one_tap and same_size and channels == 1 and features == self.groups
+
     def as_pass(self, kind: Pass) -> Convolution:
         return dataclasses.replace(self, kind=kind)
 
@@ -104,6 +110,9 @@ class Convolution:
         if self.kind is Pass.WEIGHTS:
             return math.prod(rhs[-self.core_rank : -1])
         return math.prod(self.kernel_size) * (lhs[-1] // self.groups)
+
+    def weights_shape(self, lhs: Shape, rhs: Shape) -> Shape:
+        return self.result_shape(lhs, rhs) if self.kind is Pass.WEIGHTS else rhs
 
     def multiply_adds(self, lhs: Shape, rhs: Shape) -> int:
         """Counts taps that fall on padding too."""

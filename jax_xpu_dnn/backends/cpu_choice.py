@@ -13,14 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from jax_xpu_dnn.problem import BYTE_TYPES, Call, Convolution, Matmul, Pass, Shape
+from jax_xpu_dnn.problem import BYTE_TYPES, Call, Convolution, Matmul, Shape
 
-# With fewer rows, a product takes as long as reading its other operand.
+# A side of a matrix that is shorter than this leaves much of a tile empty.
+_SHORT = 32
 _FEW_ROWS = 16
 
 
 @dataclasses.dataclass(frozen=True)
-class Matrices:
+class _Matrices:
     """A matmul as our kernels see it: many products of rows x depth by depth x columns.
 
     Vectors run along the columns, which are the result's last axes, whichever operand has them.
@@ -30,9 +31,11 @@ class Matrices:
     rows: int
     depth: int
     columns: int
+    all_rows: int  # That meet the same columns, in this product or others.
+    contiguous: int  # The shorter of the sides that the operands' last axes are in.
 
     @classmethod
-    def of(cls, problem: Matmul, lhs: Shape, rhs: Shape) -> Matrices:
+    def of(cls, problem: Matmul, lhs: Shape, rhs: Shape) -> _Matrices:
         sizes = problem.sizes(lhs, rhs)
         left, right, result = (
             [label for label in labels if sizes[label] != 1]
@@ -42,11 +45,11 @@ class Matrices:
             left, right = right, left
 
         def runs(first: list[int], second: list[int], third: list[int]) -> list[int]:
-            """The sizes of the merged axes that only the first two arrays have."""
+            """The first array's sizes, merged. An axis that the third has too counts as 1."""
             neighbours = set(itertools.pairwise(second))
             merged = [1]
             for before, label in itertools.pairwise([None, *first]):
-                if label in third or label not in second:
+                if label in third:
                     merged.append(1)
                 elif (before, label) in neighbours:
                     merged[-1] *= sizes[label]
@@ -54,101 +57,92 @@ class Matrices:
                     merged.append(sizes[label])
             return merged
 
-        rows, depth = max(runs(result, left, right)), max(runs(left, right, result))
-        return cls(rows, depth, columns=runs(result, right, left)[-1])
-
-
-@dataclasses.dataclass(frozen=True)
-class _Least:
-    """The thinnest matrices that our kernels take, for one kind of operands."""
-
-    depth: int
-    columns: int
-    depth_for_few_rows: float
-    columns_for_few_rows: int
-    multiply_adds: int  # In the whole call.
-
-
-# XLA has good kernels for f32 and f64, and converts other floats before it multiplies them.
-_F32 = _Least(32, 16, 128, 64, 1 << 23)
-_F64 = _Least(32, 16, math.inf, 0, 1 << 22)  # We would pack an operand that is read only once.
-_CONVERTED = _Least(8, 16, 32, 32, 1 << 21)
-_BYTES = _Least(8, 32, 32, 64, 1 << 13)
-
-
-def _least(lhs: Any, rhs: Any) -> _Least:
-    types = {lhs.dtype, rhs.dtype}
-    if np.dtype(np.float64) in types:
-        return _F64
-    if types == {np.dtype(np.float32)}:
-        return _F32
-    return _CONVERTED if types.isdisjoint(BYTE_TYPES) else _BYTES
+        rows, depths = runs(left, result, right), runs(left, right, result)
+        last_runs = (
+            max(rows[-1], depths[-1]),
+            max(runs(right, result, left)[-1], runs(right, left, result)[-1]),
+        )
+        columns = runs(result, right, left)[-1]
+        return cls(max(rows), max(depths), columns, math.prod(rows), min(last_runs))
 
 
 def _thin_product(problem: Matmul, lhs: Any, rhs: Any) -> str | None:
-    least = _least(lhs, rhs)
-    rows, depth, columns = dataclasses.astuple(Matrices.of(problem, lhs.shape, rhs.shape))
-    if rows * depth * columns < 1 << 13:
-        return f"its matrices, {rows}x{depth} by {depth}x{columns}, are too small for our tiles"
-    if columns < least.columns:
-        return f"{columns} columns leave most of our vectors empty"
-    if rows < _FEW_ROWS:
-        # In f32, XLA's own loop is as fast as ours on a matrix that fits the cache.
-        is_short = least is _F32 and depth * columns < 1 << 16
-        if is_short or depth < least.depth_for_few_rows or columns < least.columns_for_few_rows:
-            return f"XLA is as fast at {rows} rows times a matrix of {depth}x{columns}"
+    m = _Matrices.of(problem, lhs.shape, rhs.shape)
+    if m.columns < _SHORT:
+        return f"{m.columns} columns leave much of our vectors empty"
     # A very large result gains more from the huge pages that our kernels ask for.
-    elif depth < least.depth and not (depth >= 4 and columns >= 256 and rows * columns >= 1 << 23):
-        return f"sums of {depth} terms cost less than storing them, which XLA may avoid"
+    if m.depth >= 4 and m.columns >= 256 and m.rows * m.columns >= 1 << 23:
+        return None
+    if m.depth < _SHORT:
+        return f"sums of {m.depth} terms cost little beside storing them, which XLA may avoid"
+    if m.contiguous < _SHORT // 2:
+        return f"an operand would be read {m.contiguous} values at a time"
+    if m.rows >= _FEW_ROWS:
+        return None
+    # So few rows take as long as reading the matrix. XLA must convert one that is not f32, but it
+    # reads f32 as fast as we do unless the sums are long and the matrix is large.
+    is_f32 = lhs.dtype == rhs.dtype == np.float32
+    least_depth, least_size = (128, 1 << 16) if is_f32 else (_SHORT, 1 << 12)
+    is_large = m.depth >= least_depth and m.columns >= 64 and m.depth * m.columns >= least_size
+    if not is_large or m.all_rows > m.rows:
+        return f"XLA is as fast at {m.rows} rows times a matrix of {m.depth}x{m.columns}"
     return None
 
 
 def _fewest_for_matmul(problem: Matmul, lhs: Any, rhs: Any) -> int:
-    least = _least(lhs, rhs)
+    if lhs.dtype in BYTE_TYPES or rhs.dtype in BYTE_TYPES:
+        return 1 << 13
+    is_f32 = lhs.dtype == rhs.dtype == np.float32
     is_transposed = any(label not in problem.result for label in problem.rhs[-1:])
-    if (is_transposed or least is not _F32) and least is not _F64 and rhs.size >= 1 << 18:
+    if (is_transposed or not is_f32) and rhs.size >= 1 << 18:
         return 0  # XLA would first copy it.
-    return least.multiply_adds
+    return 1 << 23 if is_f32 else 1 << 21
 
 
 def thin_layer(call: Call, operands: Sequence[Any], *, in_direct_loop: bool = False) -> str | None:
     """Why a convolution has too few channels for our kernels, if it has.
 
     Their vectors run along the channels, and each pixel has a fixed cost. That loses only to XLA's
-    direct loop, whose vectors run along the pixels. XLA uses it in f64 and for integers, for some
-    strided passes, and where the caller says so. The answer is the same for a layer's three passes.
+    direct loop, whose vectors run along the pixels. XLA uses it in f64 and for integers, for the
+    smallest kernels, for some strided passes, and where the caller says so. The answer is the same
+    for a layer's three passes.
     """
     problem, (lhs, rhs) = call.problem, operands[:2]
     assert isinstance(problem, Convolution)
-    weights = (
-        problem.result_shape(lhs.shape, rhs.shape) if problem.kind is Pass.WEIGHTS else rhs.shape
-    )
-    channels, features = weights[-2:]
-    is_pointwise = math.prod(problem.kernel_size) == 1
+    channels, features = problem.weights_shape(lhs.shape, rhs.shape)[-2:]
+    per_tap, taps = channels * features, math.prod(problem.kernel_size)
     is_f64 = np.dtype(np.float64) in (lhs.dtype, rhs.dtype)
     is_integer = lhs.dtype in BYTE_TYPES and rhs.dtype in BYTE_TYPES
+    has_gaps = any(s > k for s, k in zip(problem.stride, problem.kernel_size, strict=True))
     if problem.groups > 1:
         # To keep a NaN in its group, XLA would have to run f64 groups one after the other.
-        is_thin = channels * features < 32 and (is_pointwise or is_integer) and not is_f64
-    elif is_pointwise:  # To XLA this is a matmul.
-        is_thin = min(channels, features) < 16
+        is_thin = per_tap < 32 and (taps == 1 or is_integer) and not is_f64
+        is_thin |= problem.only_scales(channels, features)
+    elif (taps == 1 or has_gaps) and min(channels, features) < 16:
+        is_thin = True
+    elif is_f64 and taps == 1:
+        return "to XLA this is a matmul, and its kernels for f64 are as fast as ours"
     elif is_f64 or is_integer:
-        is_thin = channels * features < 32 or features < 4
+        is_thin = per_tap < 32 or features < 4
     elif in_direct_loop:
-        is_thin = channels * features < 16
+        is_thin = per_tap < 16
     else:
         # With a kernel nearly as large as the input, most windows hang over an edge.
-        overhangs = 4 * math.prod(problem.kernel_size) > max(math.prod(problem.input_size), 64)
-        is_thin = channels * features < 8 and (math.prod(problem.stride) > 1 or overhangs)
+        overhangs = 4 * taps > max(math.prod(problem.input_size), 64)
+        is_strided = math.prod(problem.stride) > 1
+        is_thin = per_tap * taps <= 2 or (per_tap < 8 and (is_strided or overhangs))
     return (
         f"{channels}x{features} weights a tap leave most of our vectors empty" if is_thin else None
     )
 
 
 def _fewest_for_layer(problem: Convolution, lhs: Any, rhs: Any) -> int:
-    has_bytes = lhs.dtype in BYTE_TYPES or rhs.dtype in BYTE_TYPES
-    is_slow = problem.groups > 1 or has_bytes or lhs.size >= 1 << 11
-    return 1 << 10 if is_slow else 1 << 16
+    if problem.groups > 1:
+        return 1 << 10
+    if lhs.dtype in BYTE_TYPES or rhs.dtype in BYTE_TYPES:
+        return 1 << 14
+    # A stride splits our data gradient into many small ones.
+    return 1 << 10 if lhs.size >= 1 << 11 and math.prod(problem.stride) == 1 else 1 << 16
 
 
 def left_to_xla(call: Call, operands: Sequence[Any]) -> str | None:
@@ -165,6 +159,8 @@ def left_to_xla(call: Call, operands: Sequence[Any]) -> str | None:
         return "the result's last axis is a batch axis, which our kernels do not vectorise"
     elif not problem.rhs and call.steps:  # As `accelerate` writes a normalization.
         fewest = 1 << 18
+    elif np.dtype(np.float64) in (lhs.dtype, rhs.dtype):
+        return "XLA's kernels for f64 are as fast as ours"
     elif problem.depth(lhs.shape, rhs.shape) == 1:
         return "it sums nothing, so XLA can fuse it with its neighbours"
     else:

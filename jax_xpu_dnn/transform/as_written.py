@@ -7,6 +7,7 @@ is sure to be as fast as under `jax.jit`.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +17,8 @@ from jax.extend.core import JaxprEqn
 
 from jax_xpu_dnn.backends import cpu_choice, selection
 from jax_xpu_dnn.ops import lax_forms
-from jax_xpu_dnn.problem import Call, Convolution, Matmul, channels_last
+from jax_xpu_dnn.ops.geometry import inverse, permuted
+from jax_xpu_dnn.problem import Call, Convolution, Matmul, Shape, channels_last
 from jax_xpu_dnn.transform import axes
 from jax_xpu_dnn.transform.graph import ELEMENTWISE, REDUCTIONS, Atom, Graph, aval
 
@@ -43,24 +45,55 @@ def _is_only_reduced(graph: Graph, eqn: JaxprEqn) -> bool:
     return False
 
 
-def _product_is_fused(
-    graph: Graph, eqn: JaxprEqn, problem: Matmul, factors: Sequence[Atom]
-) -> bool:
+def _product_is_fused(graph: Graph, eqn: JaxprEqn, depth: int, factors: Sequence[Atom]) -> bool:
     lhs, rhs = map(aval, factors)
     if sum(size != 1 for size in aval(eqn.outvars[0]).shape) <= 1:
         return _is_computed(graph, factors[lhs.size < rhs.size])
     is_wide = min(lhs.dtype.itemsize, rhs.dtype.itemsize) >= 4
-    return is_wide and problem.depth(lhs.shape, rhs.shape) < _DEEP and _is_only_reduced(graph, eqn)
+    return is_wide and depth < _DEEP and _is_only_reduced(graph, eqn)
+
+
+def _needs_our_form(problem: Convolution) -> bool:
+    """Whether lax's form of any of the layer's passes is one that `backends.xla` avoids.
+
+    XLA spreads a NaN across groups, and fails on some negative paddings and double dilations.
+    """
+    return (
+        problem.groups > 1
+        or bool(problem.sparse_axes)
+        or any(
+            not 0 <= low < size for low, size in zip(problem.padding, problem.extent, strict=True)
+        )
+        or min(max(steps, default=1) for steps in (problem.stride, problem.dilation)) > 1
+    )
+
+
+def _is_our_choice(backend: str, arrays: Sequence[Any]) -> bool:
+    is_symbolic = any(jax.export.is_symbolic_dim(size) for x in arrays for size in x.shape)
+    return backend == "auto" and jax.default_backend() == "cpu" and not is_symbolic
 
 
 def is_possible(eqn: JaxprEqn) -> bool:
     """Whether the choice is ours to make, and the sizes are known."""
-    sizes = [size for atom in (*eqn.invars, *eqn.outvars) for size in aval(atom).shape]
-    return (
-        selection.requested_backend() == "auto"
-        and jax.default_backend() == "cpu"
-        and not any(map(jax.export.is_symbolic_dim, sizes))
-    )
+    arrays = list(map(aval, (*eqn.invars, *eqn.outvars)))
+    return _is_our_choice(selection.requested_backend(), arrays)
+
+
+def is_left_to_xla(call: Call, factors: Sequence[Any]) -> bool:
+    """Whether a CPU is known to run this call faster without our kernels."""
+    return _is_our_choice(call.backend, factors) and bool(cpu_choice.left_to_xla(call, factors))
+
+
+def _as_stored(graph: Graph, factor: Atom, source: Atom, labels: Shape) -> tuple[Shape, Any]:
+    """A factor's labels and type before its transposes, which our kernels would read through."""
+    shape = aval(factor).shape
+    for eqn in graph.ancestors(factor):
+        if eqn.primitive.name == "transpose":
+            back = inverse(eqn.params["permutation"])
+            labels, shape = permuted(labels, back), permuted(shape, back)
+        elif not eqn.invars or eqn.invars[0] is not source:  # It is no cast that we see through.
+            break
+    return labels, jax.ShapeDtypeStruct(shape, aval(source).dtype)
 
 
 def is_faster(
@@ -76,16 +109,13 @@ def is_faster(
     `sources` are the values of the graph that those operands would be made from.
     """
     problem, params = call.problem, eqn.params
-    if not isinstance(problem, Convolution):
-        is_fused = _product_is_fused(graph, eqn, problem, sources)
-        return is_fused or cpu_choice.left_to_xla(call, types) is not None
-    # Our own lax forms keep a NaN in its group, and avoid what XLA gets wrong or cannot hold.
-    if (
-        problem.groups > 1
-        or problem.sparse_axes
-        or any(side < 0 for sides in params["padding"] for side in sides)
-        or min(max(params[name], default=1) for name in ("lhs_dilation", "rhs_dilation")) > 1
-    ):
+    if isinstance(problem, Matmul):
+        sides = zip(eqn.invars, sources, (problem.lhs, problem.rhs), strict=True)
+        (lhs, lhs_type), (rhs, rhs_type) = (_as_stored(graph, *side) for side in sides)
+        stored = dataclasses.replace(call, problem=Matmul(lhs, rhs, problem.result))
+        is_fused = _product_is_fused(graph, eqn, problem.depth(*(x.shape for x in types)), sources)
+        return is_fused or is_left_to_xla(stored, (lhs_type, rhs_type))
+    if _needs_our_form(problem) or any(high < 0 for _, high in params["padding"]):
         return False
     # Inside a loop or a branch, XLA calls its library only for what is already channels-last.
     is_direct = in_control_flow and params["dimension_numbers"] != channels_last(types[0].ndim - 2)

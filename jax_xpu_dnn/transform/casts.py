@@ -20,6 +20,9 @@ from jax_xpu_dnn.transform.graph import Atom, Graph, aval
 # Up to this many rows, our kernels read the other factor in place, whatever its type.
 _FEW_ROWS = 8
 
+# A smaller copy stays in the cache, and costs next to nothing.
+_FEWEST_ELEMENTS = 1 << 18
+
 
 def _has_several_uses(graph: Graph, var: Var) -> bool:
     """Those of a backward pass do not count: it has been differentiated already."""
@@ -79,7 +82,8 @@ def see_through(
     # Mixed types are multiplied in f32, which would give up the instructions for 16 bits.
     has_few_rows = problem.multiply_adds(lhs.shape, rhs.shape) <= _FEW_ROWS * arrays[side].size
     found = _before_widening(graph, eqn.invars[side])
-    if found is None or not (result.dtype == np.float32 or has_few_rows):
+    pays = arrays[side].size >= _FEWEST_ELEMENTS and (result.dtype == np.float32 or has_few_rows)
+    if found is None or not pays:
         return None
     sources, moves = list(eqn.invars), [axes.identity(lhs.ndim), axes.identity(rhs.ndim)]
     sources[side], moves[side] = found

@@ -6,10 +6,11 @@ import dataclasses
 import functools
 
 import jax
+import numpy as np
 
 from jax_xpu_dnn import primitives
 from jax_xpu_dnn.problem import FLOAT_TYPES, Call, Convolution, Matmul, Pass, accumulator_type
-from jax_xpu_dnn.transform import axes, chains
+from jax_xpu_dnn.transform import as_written, axes, chains
 from jax_xpu_dnn.transform.chains import Chain
 from jax_xpu_dnn.transform.contractions import call_of
 from jax_xpu_dnn.transform.graph import Graph, Replacements, rebuild
@@ -17,7 +18,9 @@ from jax_xpu_dnn.transform.graph import Graph, Replacements, rebuild
 
 def _takes_steps(call: Call) -> bool:
     is_weight_gradient = isinstance(call.problem, Convolution) and call.problem.kind is Pass.WEIGHTS
-    return call.out_dtype in FLOAT_TYPES and not is_weight_gradient
+    # In f64 our activations take one element at a time, and XLA's take a vector.
+    is_slower = call.out_dtype == np.float64 and call.backend == "auto"
+    return call.out_dtype in FLOAT_TYPES and not (is_weight_gradient or is_slower)
 
 
 def _run(chain: Chain, call: Call, *values: jax.Array) -> jax.Array:
@@ -31,10 +34,12 @@ def _run(chain: Chain, call: Call, *values: jax.Array) -> jax.Array:
         # A matmul writes its axes in any order, so a transpose of its result is free.
         kept = [axis for axis in move if axis is not None]
         labels = [*kept, *axes.dropping(kept, len(order))]
-        order = tuple(labels)
         result = tuple(problem.result[axis] for axis in labels if axis is not None)
-        problem = dataclasses.replace(problem, result=result)
-        move = axes.compose(axes.invert(order, len(order)), move)
+        transposed = dataclasses.replace(problem, result=result)
+        # Unless that leaves too few columns for the kernels' vectors.
+        if not as_written.is_left_to_xla(dataclasses.replace(call, problem=transposed), own):
+            problem, order = transposed, tuple(labels)
+            move = axes.compose(axes.invert(order, len(order)), move)
     operands = chain.step_operands(others, real_type, order)
     call = dataclasses.replace(call, problem=problem, steps=call.steps + chain.steps)
     return axes.apply(primitives.bind(call, *own, *operands), move)
