@@ -70,8 +70,15 @@ def _thin_product(problem: Matmul, lhs: Any, rhs: Any) -> str | None:
     m = _Matrices.of(problem, lhs.shape, rhs.shape)
     if m.columns < _SHORT:
         return f"{m.columns} columns leave much of our vectors empty"
-    # A very large result gains more from the huge pages that our kernels ask for.
-    if m.depth >= 4 and m.columns >= 256 and m.rows * m.columns >= 1 << 23:
+    # A large result gains from our huge pages, and one in 16 bits from not being stored in f32.
+    is_half = lhs.dtype.itemsize == rhs.dtype.itemsize == 2
+    large_result = 1 << 18 if is_half and m.depth >= 8 else 1 << 23
+    if (
+        m.depth >= 4
+        and m.rows >= _SHORT
+        and m.columns >= 256
+        and m.rows * m.columns >= large_result
+    ):
         return None
     if m.depth < _SHORT:
         return f"sums of {m.depth} terms cost little beside storing them, which XLA may avoid"
