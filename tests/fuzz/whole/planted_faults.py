@@ -58,7 +58,7 @@ def noise_from_other_windows(right, *args):
 FAULTS = [
     (relu_as_maximum, chains.Chain, "then", ["] relu", "integers"]),
     (the_other_gelu, chains.Chain, "then", ["gelu"]),
-    (last_of_equals, pooling, "_winners", ["extreme_pool", "integers"]),
+    (last_of_equals, pooling, "_winners", ["extreme_pool", "exact blocks"]),
     (without_its_rule, compat, "bind_custom_call", ["custom_derivative"]),
     (flipped_twice, gradient_forms, "_before_flip", ["convolution"]),
     (without_its_sign, sums, "_sum", ["batch_norm"]),
@@ -71,7 +71,8 @@ FAULTS = [
 def programs_with(words):
     for program in map(Program, itertools.count()):
         is_f32_gradient = program.plan.differentiated and BF16 not in program.plan.dtypes
-        if is_f32_gradient and all(word in str(program) for word in words):
+        has_words = all(word in str(program) for word in words)
+        if is_f32_gradient and has_words and program.is_large == ("large" in words):
             yield program
 
 
