@@ -87,12 +87,6 @@ class Convolution:
             if isinstance(pairs := (n + m) * k, int) and reach > 8 * pairs + 64
         )
 
-    def only_scales(self, channels: int, features: int) -> bool:
-        """Whether weights with these last two sizes just multiply each channel by a number."""
-        one_tap = all(n == 1 for n in (*self.kernel_size, *self.stride)) and not any(self.padding)
-        same_size = self.input_size == self.output_size
-        return one_tap and same_size and channels == 1 and features == self.groups
-
     def as_pass(self, kind: Pass) -> Convolution:
         return dataclasses.replace(self, kind=kind)
 

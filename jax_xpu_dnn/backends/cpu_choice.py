@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from jax_xpu_dnn.backends import shifted_sums
 from jax_xpu_dnn.problem import BYTE_TYPES, Call, Convolution, Matmul, Shape
 
 # A side of a matrix that is shorter than this leaves much of a tile empty.
@@ -124,8 +125,8 @@ def thin_layer(call: Call, operands: Sequence[Any], *, in_direct_loop: bool = Fa
     if problem.groups > 1:
         # To keep a NaN in its group, XLA would have to run f64 groups one after the other.
         is_thin = per_tap < 32 and (taps == 1 or is_integer) and not is_f64
-        is_thin |= problem.only_scales(channels, features)
-    elif (taps == 1 or has_gaps) and min(channels, features) < 16:
+        is_thin |= shifted_sums.suits(problem, lhs.shape, rhs.shape)
+    elif (taps == 1 or has_gaps) and (min(channels, features) < 16 or per_tap < 512):
         is_thin = True
     elif is_f64 and taps == 1:
         return "to XLA this is a matmul, and its kernels for f64 are as fast as ours"

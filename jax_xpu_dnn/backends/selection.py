@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jax_xpu_dnn import arguments
-from jax_xpu_dnn.backends import cpu, cpu_choice, cuda, sycl
+from jax_xpu_dnn.backends import cpu, cpu_choice, cuda, shifted_sums, sycl
 from jax_xpu_dnn.problem import Call, Convolution, Matmul
 
 BACKENDS = ("auto", "native", "xla", "sycl", "onednn")
@@ -134,7 +134,7 @@ def _is_too_long_for_xla(call: Call, operands: Sequence[Any]) -> bool:
             return False  # Inner products become a reduction, which it adds as a tree.
         if set(problem.lhs) & set(problem.rhs) & set(problem.result):
             longest = 1 << 14  # On a batch of thin products our kernels are several times slower.
-    elif problem.only_scales(*problem.weights_shape(lhs.shape, rhs.shape)[-2:]):
+    elif shifted_sums.suits(problem, lhs.shape, rhs.shape):
         return False  # So does this weight gradient.
     is_f32 = lhs.dtype == rhs.dtype == call.out_dtype == np.float32
     return is_f32 and problem.depth(lhs.shape, rhs.shape) > longest

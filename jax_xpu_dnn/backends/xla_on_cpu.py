@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_xpu_dnn.backends import xla
+from jax_xpu_dnn.backends import shifted_sums, xla
 from jax_xpu_dnn.problem import Call, Convolution, Matmul, Pass
 
 
@@ -32,13 +32,6 @@ def _each_example(
     return result
 
 
-def _scale(problem: Convolution, lhs: jax.Array, rhs: jax.Array, **options: Any) -> jax.Array:
-    lhs, rhs = (x.astype(options["preferred_element_type"]) for x in (lhs, rhs))
-    if problem.kind is not Pass.WEIGHTS:
-        return lhs * rhs
-    return (lhs * rhs).sum(range(lhs.ndim - 1), keepdims=True)
-
-
 def _contract(call: Call, lhs: jax.Array, rhs: jax.Array, sum_type: np.dtype[Any]) -> jax.Array:
     problem = call.problem
     if isinstance(problem, Matmul):
@@ -46,8 +39,8 @@ def _contract(call: Call, lhs: jax.Array, rhs: jax.Array, sum_type: np.dtype[Any
             return xla.multiply(problem, lhs, rhs, preferred_element_type=sum_type)
         # XLA compiles some products of bf16 into f32 that it then cannot run.
         return xla.contract(call, lhs.astype(sum_type), rhs.astype(sum_type), sum_type)
-    if problem.only_scales(*problem.weights_shape(lhs.shape, rhs.shape)[-2:]):
-        return xla.contract(call, lhs, rhs, sum_type, _scale)
+    if shifted_sums.suits(problem, lhs.shape, rhs.shape):
+        return xla.contract(call, lhs, rhs, sum_type, shifted_sums.convolve)
     # In f64 and in a weight gradient, XLA runs groups as one dense layer with zeros between them,
     # through which a NaN reaches every group. lax turns an outer axis of `rhs` into groups too.
     if sum_type == np.float64 and any(size != 1 for size in rhs.shape[: -problem.core_rank]):

@@ -110,6 +110,8 @@ def is_faster(
     """
     problem, params = call.problem, eqn.params
     if isinstance(problem, Matmul):
+        if all(map(graph.is_constant, eqn.invars)):
+            return True  # XLA may multiply them once, while it compiles.
         sides = zip(eqn.invars, sources, (problem.lhs, problem.rhs), strict=True)
         (lhs, lhs_type), (rhs, rhs_type) = (_as_stored(graph, *side) for side in sides)
         stored = dataclasses.replace(call, problem=Matmul(lhs, rhs, problem.result))
@@ -132,4 +134,7 @@ def reason(eqn: JaxprEqn) -> str:
         return "with so few channels or pixels, XLA's loop is faster than our kernels"
     problem = lax_forms.labelled(eqn.params["dimension_numbers"], lhs.ndim, rhs.ndim)
     call = Call(problem, result.dtype, "auto", lax.Precision.DEFAULT)
-    return cpu_choice.left_to_xla(call, (lhs, rhs)) or "XLA fuses it with its neighbours"
+    return (
+        cpu_choice.left_to_xla(call, (lhs, rhs))
+        or "XLA can fuse it with its neighbours, or fold it"
+    )

@@ -89,6 +89,19 @@ class Graph:
         return Graph(self.inputs, self.constants, live[::-1], outputs)
 
     @functools.cached_property
+    def _varying(self) -> set[Var]:
+        traced = (var for var, x in self.constants.items() if isinstance(x, jax.core.Tracer))
+        varying = {*self.inputs, *traced}
+        for eqn in self.eqns:
+            if eqn.effects or not varying.isdisjoint(variables(eqn.invars)):
+                varying.update(eqn.outvars)
+        return varying
+
+    def is_constant(self, atom: Atom) -> bool:
+        """Whether the value is the same in every call."""
+        return isinstance(atom, Literal) or atom not in self._varying
+
+    @functools.cached_property
     def _scalars(self) -> dict[Var, float]:
         known: dict[Var, float] = {}
         for eqn in (eqn for eqn in self.eqns if compat.known_name(eqn) in _KEEP_A_CONSTANT):

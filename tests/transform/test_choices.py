@@ -79,6 +79,7 @@ AS_WRITTEN = {
     "a filter as long as the signal": (jax.vmap(jnp.convolve, (0, None)), "8x800 700"),
     "a colour matrix": (conv_first, "8x3x256x256 3x3x1x1"),
     "gaps between windows": (functools.partial(conv, stride=4), "8x64x64x3 3x3x3x32"),
+    "constants": (lambda v: jnp.eye(256) @ jnp.tri(256) @ v, "256"),
     "a global pool": (max_pool(7, 1), "32x7x7x512"),
     "a tiled pool of few channels": (max_pool(2, 2), "64x24x24x6"),
 }
@@ -108,7 +109,7 @@ OURS = {
     "one channel in f32": (blur, "512x512 5x5"),
     "one channel, channels-last, in a loop": (in_a_loop(conv), "1x64x64x1 3x3x1x1"),
     "many channels in f64": (conv, "2x32x32x16 3x3x16x16 float64"),
-    "groups in f64": (functools.partial(conv, feature_group_count=3), "1x64x64x3 3x3x1x3 float64"),
+    "groups in f64": (functools.partial(conv, feature_group_count=8), "1x64x64x8 3x3x1x8 float64"),
 }
 
 

@@ -39,6 +39,27 @@ def test_min_pool_in_bf16():
     assert not any("select_and_scatter" in program for program in programs)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "window", "stride", "padding"),
+    [("float32", 3, 2, SPATIAL), ("bfloat16", 3, 2, SPATIAL), ("float16", 2, 2, "VALID")],
+)
+def test_many_channels(dtype, window, stride, padding):
+    """These take our forward pass too. Integer cotangents keep the sums exact in every type."""
+
+    def passes(x, pool):
+        y, pull_back = jax.vjp(pool, x)
+        return y, pull_back((jnp.arange(y.size) % 7).reshape(y.shape).astype(dtype))
+
+    def pool(x):
+        geometry = (1, window, window, 1), (1, stride, stride, 1), padding
+        return lax.reduce_window(x, -np.inf, lax.max, *geometry)
+
+    x, run = jnp.asarray(ties((1, 34, 33, 16)), dtype), jax.jit(passes, static_argnums=1)
+    ours = xdnn.accelerate(pool)
+    assert "reduce_window" not in run.lower(x, ours).as_text()
+    assert_same(run(x, ours), run(x, pool), tolerance=0)
+
+
 def test_forward_mode_and_second_order():
     shape, *geometry = POOLS["overlapping"]
 
