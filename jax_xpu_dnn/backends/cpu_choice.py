@@ -49,7 +49,7 @@ class _Matrices:
             """The first array's sizes, merged. An axis that the third has too counts as 1."""
             neighbours = set(itertools.pairwise(second))
             merged = [1]
-            for before, label in itertools.pairwise([None, *first]):
+            for before, label in zip([None, *first], first, strict=False):
                 if label in third:
                     merged.append(1)
                 elif (before, label) in neighbours:
