@@ -16,7 +16,7 @@ def has_space(scope, x):
 def _features(scope, x, multiple_of=1):
     """The number of channels for a layer's result."""
     channels = scope.channels(x)
-    if scope.keeps_shape or scope.chance(0.4):
+    if scope.keeps_shape or scope.chance(0.4 if channels < 128 else 0.85):
         return channels
     widths = [n for n in (1, 3, 4, 8, 12, 16, 20, 32, 48) if n % multiple_of == 0]
     return scope.rng.choice([n for n in widths if n <= channels or scope.may_grow(x)] or [channels])

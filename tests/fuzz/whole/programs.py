@@ -10,8 +10,11 @@ from tests.fuzz.whole import layers, nesting, norms, pointwise, shapes  # noqa: 
 from tests.fuzz.whole.scope import Plan, Scope
 from tests.harness import BF16, F32
 
-# Some passes take only arrays of a megabyte, and "auto" leaves small products to XLA.
+# Some passes take only arrays of a megabyte.
 _LARGE_SHAPES = [(4, 64, 64, 16), (2, 64, 64, 32), (8, 33, 31, 36), (4, 2048, 32)]
+
+# "auto" leaves smaller matmuls to XLA.
+_WIDE_SHAPES = [(256, 192), (600, 128), (4, 512), (3, 128, 160)]
 
 
 def _small_shape(rng):
@@ -36,6 +39,8 @@ class Program:
             most_elements=1 << 14,
         )
         batch, *space, channels = rng.choice(_LARGE_SHAPES) if self.is_large else _small_shape(rng)
+        if not self.is_large and seed % 8 == 3:
+            batch, *space, channels = rng.choice(_WIDE_SHAPES)
         first = rng.random() < 0.35
         self._shape = (batch, channels, *space) if first else (batch, *space, channels)
         self._style = {"channels_first": first, "dtype": BF16 if rng.random() < 0.12 else F32}
