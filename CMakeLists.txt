@@ -45,8 +45,8 @@ endfunction()
 
 add_subdirectory(csrc/cpu)
 add_extension(_cpu NOSTRIP
-  csrc/ffi/cpu_handlers.cc
-  csrc/ffi/cpu_module.cc)
+  csrc/ffi/platforms/cpu_handlers.cc
+  csrc/ffi/platforms/cpu_module.cc)
 target_link_libraries(_cpu PRIVATE cpu_backend)
 install(TARGETS _cpu LIBRARY DESTINATION jax_xpu_dnn)
 

@@ -1,59 +1,64 @@
 add_library(cpu_backend STATIC
-  convolution.cc
-  filters.cc
-  isa.cc
-  matmul.cc
-  matrices.cc
-  memory.cc
-  multiplier.cc
-  output.cc
-  packing.cc
-  phase.cc
-  regions.cc
-  scaling.cc
-  threads.cc
-  weight_gradient.cc
-  window.cc
-  winograd/convolution.cc
-  winograd/costs.cc
-  winograd/patches.cc
-  winograd/tiling.cc
-  winograd/weight_gradient.cc)
-target_include_directories(cpu_backend PUBLIC ..)
+  convolution/convolution.cc
+  convolution/filters.cc
+  convolution/phase.cc
+  convolution/regions.cc
+  convolution/weight_gradient.cc
+  convolution/window.cc
+  convolution/winograd/convolution.cc
+  convolution/winograd/costs.cc
+  convolution/winograd/patches.cc
+  convolution/winograd/tiling.cc
+  convolution/winograd/weight_gradient.cc
+  gemm/kernel_choice.cc
+  gemm/multiplier.cc
+  gemm/output.cc
+  gemm/packing.cc
+  isa/isa.cc
+  isa/table.cc
+  matmul/matmul.cc
+  matmul/matrices.cc
+  matmul/scaling.cc
+  runtime/memory.cc
+  runtime/threads.cc)
+target_include_directories(cpu_backend PUBLIC .. PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(cpu_backend PUBLIC Threads::Threads)
 # Every height of a tile must fuse the same multiply-adds, or the bits depend on the thread count.
 # With `fast`, Clang leaves that to its optimizer; GCC before 14 fuses nothing with `on`.
-target_compile_options(cpu_backend PRIVATE ${WARNINGS}
+set(CPU_OPTIONS ${WARNINGS}
   -ffp-contract=$<IF:$<CXX_COMPILER_ID:GNU>,fast,on> -fno-math-errno -fno-trapping-math)
+target_compile_options(cpu_backend PRIVATE ${CPU_OPTIONS})
 
-# Only these files see an instruction set's flags.
-function(add_kernels name)
-  target_sources(cpu_backend PRIVATE kernels/${name}.cc)
-  set_source_files_properties(kernels/${name}.cc PROPERTIES COMPILE_OPTIONS "${ARGN}")
+# Compiles the kernels of one row of isa/table.cc. No other file sees an instruction set's flags.
+function(add_isa name)
+  cmake_parse_arguments(PARSE_ARGV 1 ISA "" "" "SOURCES;FLAGS")
+  add_library(isa_${name} OBJECT ${ISA_SOURCES})
+  target_include_directories(isa_${name} PRIVATE ..)
+  target_compile_definitions(isa_${name} PRIVATE XDNN_ISA=${name})
+  target_compile_options(isa_${name} PRIVATE ${CPU_OPTIONS} ${ISA_FLAGS})
+  target_sources(cpu_backend PRIVATE $<TARGET_OBJECTS:isa_${name}>)
+  set(BUILT_ISAS "${BUILT_ISAS} X(${name})" PARENT_SCOPE)
 endfunction()
 
-add_kernels(portable)
-add_kernels(portable_grouped)
-add_kernels(portable_winograd)
+# What each width of vectors compiles.
+set(VECTOR_KERNELS kernels/vector_kernels.cc kernels/grouped_kernels.cc kernels/winograd_transforms.cc)
+
+add_isa(portable SOURCES ${VECTOR_KERNELS})
 # tests/native leaves out what a slow, instrumented build would never run.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT WITHOUT_AVX2)
   set(AVX2 -mavx2 -mfma -mf16c -mtune=skylake)
-  set_property(SOURCE isa.cc APPEND PROPERTY COMPILE_DEFINITIONS XDNN_AVX2)
-  add_kernels(avx2 ${AVX2})
-  add_kernels(avx2_grouped ${AVX2})
-  add_kernels(avx2_winograd ${AVX2})
+  add_isa(avx2 SOURCES ${VECTOR_KERNELS} FLAGS ${AVX2})
 endif()
 if(AVX2 AND NOT WITHOUT_AVX512)
   set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
-  set_property(SOURCE isa.cc APPEND PROPERTY COMPILE_DEFINITIONS XDNN_AVX512)
-  add_kernels(avx512 ${AVX512})
-  add_kernels(avx512_grouped ${AVX512})
-  add_kernels(avx512_winograd ${AVX512})
-  add_kernels(vnni ${AVX512})
-  add_kernels(bf16 ${AVX512})
-  add_kernels(amx ${AVX512})
+  add_isa(avx512 SOURCES ${VECTOR_KERNELS} FLAGS ${AVX512})
+  add_isa(avx512_vnni SOURCES isa/x86/avx512_vnni.cc FLAGS ${AVX512})
+  add_isa(avx512_bf16 SOURCES isa/x86/avx512_bf16.cc FLAGS ${AVX512})
+  add_isa(amx SOURCES isa/x86/amx.cc FLAGS ${AVX512})
 endif()
 if(JAX_XPU_DNN_DEVELOP)
   target_sources(cpu_backend PRIVATE ../../tests/stand_ins/stand_ins.cc)
-  set_property(SOURCE isa.cc APPEND PROPERTY COMPILE_DEFINITIONS XDNN_STAND_INS)
+  string(APPEND BUILT_ISAS " X(emulated_avx512_vnni) X(emulated_avx512_bf16) X(emulated_amx)")
+  set_property(SOURCE isa/table.cc APPEND PROPERTY COMPILE_DEFINITIONS XDNN_STAND_INS)
 endif()
+file(CONFIGURE OUTPUT built_isas.h CONTENT "#define XDNN_BUILT_ISAS(X)${BUILT_ISAS}\n")

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "common/problem.h"
-#include "cpu/threads.h"
+#include "cpu/runtime/threads.h"
 
 namespace xdnn::cpu {
 

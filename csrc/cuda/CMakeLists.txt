@@ -17,26 +17,27 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 include(../gpu/sources.cmake)
 set_source_files_properties(${GPU_SOURCES} PROPERTIES LANGUAGE CUDA)
 add_library(cuda_backend STATIC ${GPU_SOURCES}
-  depthwise.cu
-  depthwise_gradient.cu
-  narrow.cu
-  narrow_gradient.cu
+  depthwise/depthwise.cu
+  depthwise/depthwise_gradient.cu
+  narrow/narrow.cu
+  narrow/narrow_gradient.cu
+  narrow/units.cu
   operations.cu
-  output.cu
-  partial_sums.cu
-  planes.cu
-  tiles.cu
-  toeplitz.cu
-  toeplitz_gradient.cu
-  units.cu)
+  shared/output.cu
+  shared/partial_sums.cu
+  shared/tiling.cu
+  toeplitz/planes.cu
+  toeplitz/toeplitz.cu
+  toeplitz/toeplitz_gradient.cu)
 # The activations that these have inline divide within 2 ulp, and so need no subroutine.
-set_source_files_properties(depthwise.cu narrow.cu toeplitz.cu PROPERTIES COMPILE_OPTIONS -prec-div=false)
+set_source_files_properties(depthwise/depthwise.cu narrow/narrow.cu toeplitz/toeplitz.cu
+                            PROPERTIES COMPILE_OPTIONS -prec-div=false)
 target_include_directories(cuda_backend PUBLIC ..)
 # Plans are aggregates that are filled in step by step, and the host compiler has no `unroll`.
 target_compile_options(cuda_backend PRIVATE --expt-relaxed-constexpr -Xfatbin=-compress-all
   -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers,-Wno-unknown-pragmas
   $<$<BOOL:${JAX_XPU_DNN_DEVELOP}>:-Werror=all-warnings>)
 
-add_extension(_cuda ../ffi/cuda_module.cc)
+add_extension(_cuda ../ffi/platforms/cuda_module.cc)
 target_link_libraries(_cuda PRIVATE cuda_backend)
 install(TARGETS _cuda LIBRARY DESTINATION jax_xpu_dnn COMPONENT cuda)

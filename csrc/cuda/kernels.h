@@ -5,7 +5,7 @@
 #include <functional>
 
 #include "common/problem.h"
-#include "gpu/numbers.h"
+#include "gpu/device/numbers.h"
 
 namespace xdnn::cuda {
 

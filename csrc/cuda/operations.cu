@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "cuda/kernels.h"
-#include "cuda/tiles.h"
+#include "cuda/shared/tiling.h"
 #include "gpu/operations.h"
 
 namespace xdnn::cuda {
@@ -103,7 +103,7 @@ void run(const Problem& problem, CUstream_st* stream, Allocate allocate) {
 }
 
 template <class Problem>
-void rehearse(const Problem& problem, Allocate allocate) {
+void dry_run(const Problem& problem, Allocate allocate) {
   enqueue(problem, Stream::dry(std::move(allocate)));
 }
 
@@ -118,8 +118,8 @@ std::string kernel_name(const Problem& problem) {
 
 template void run(const Convolution&, CUstream_st*, Allocate);
 template void run(const Matmul&, CUstream_st*, Allocate);
-template void rehearse(const Convolution&, Allocate);
-template void rehearse(const Matmul&, Allocate);
+template void dry_run(const Convolution&, Allocate);
+template void dry_run(const Matmul&, Allocate);
 template std::string kernel_name(const Convolution&);
 template std::string kernel_name(const Matmul&);
 

@@ -22,7 +22,7 @@ void run(const Problem& problem, CUstream_st* stream, Allocate allocate);
 
 // Makes the same requests for memory as `run`, without a GPU.
 template <class Problem>
-void rehearse(const Problem& problem, Allocate allocate);
+void dry_run(const Problem& problem, Allocate allocate);
 
 // For people to read. That of a tuned kernel starts with "tuned".
 template <class Problem>

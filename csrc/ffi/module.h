@@ -8,8 +8,8 @@
 
 #include <algorithm>
 
-#include "ffi/call.h"
 #include "ffi/decode.h"
+#include "ffi/handlers.h"
 
 namespace xdnn {
 

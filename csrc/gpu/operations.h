@@ -4,7 +4,7 @@
 #include <string>
 
 #include "common/problem.h"
-#include "gpu/kernels.h"
+#include "gpu/general/kernels.h"
 
 namespace xdnn::gpu {
 

@@ -26,8 +26,16 @@ set(DPCPP "${ICPX}" --no-default-config "--gcc-install-dir=${GCC_DIR}" -fsycl -O
           -fno-sycl-id-queries-fit-in-int)
 
 include(../gpu/sources.cmake)
-set(SOURCES ${GPU_SOURCES} cpu_leaf.cc host_queue.cc leaves.cc library.cc onednn.cc onednn_choice.cc
-            onednn_form.cc xmx_8.cc xmx_16.cc)
+set(SOURCES ${GPU_SOURCES}
+  host_queue.cc
+  library.cc
+  microkernels/cpu_device.cc
+  microkernels/microkernels.cc
+  microkernels/xmx_16.cc
+  microkernels/xmx_8.cc
+  onednn/choice.cc
+  onednn/form.cc
+  onednn/onednn.cc)
 if(JAX_XPU_DNN_DEVELOP)
   list(APPEND SOURCES "${PROJECT_SOURCE_DIR}/tests/stand_ins/xmx.cc"
                       "${PROJECT_SOURCE_DIR}/tests/stand_ins/oneapi_plugin.cc")
@@ -63,7 +71,7 @@ add_custom_command(
 add_custom_target(sycl_library ALL DEPENDS ${LIBRARY})
 install(PROGRAMS "${CMAKE_CURRENT_BINARY_DIR}/${LIBRARY}" DESTINATION jax_xpu_dnn COMPONENT sycl)
 
-add_extension(_sycl NOSTRIP ../ffi/sycl_handlers.cc ../ffi/sycl_module.cc)
+add_extension(_sycl NOSTRIP ../ffi/platforms/sycl_handlers.cc ../ffi/platforms/sycl_module.cc)
 target_compile_options(_sycl PRIVATE ${STAND_INS})
 target_link_libraries(_sycl PRIVATE ${CMAKE_DL_LIBS})
 set_target_properties(_sycl PROPERTIES INSTALL_RPATH $ORIGIN)

@@ -2,8 +2,8 @@
 
 #include "gpu/operations.h"
 #include "sycl/host_queue.h"
-#include "sycl/leaves.h"
-#include "sycl/onednn.h"
+#include "sycl/microkernels/microkernels.h"
+#include "sycl/onednn/onednn.h"
 
 namespace xdnn::xpu {
 namespace {

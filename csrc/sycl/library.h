@@ -39,7 +39,7 @@ struct Library {
   Index (*force_staging)(bool);
   // For tests: on a processor too, oneDNN takes the factors in their own types.
   void (*allow_narrow_types)(bool);
-  // For tests: see sycl/leaves.h. Null unless this is a development build.
+  // For tests: see sycl/microkernels/microkernels.h. Null unless this is a development build.
   void (*use_xmx_stand_in)(int lanes);
 };
 

@@ -10,21 +10,22 @@ from jax_xpu_dnn import arguments
 from jax_xpu_dnn.backends import ffi, loading
 from jax_xpu_dnn.problem import Call
 
-ISAS = ("portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16", "amx")
-
-_MAX_ISA = os.environ.get("JAX_XPU_DNN_MAX_ISA") or ISAS[-1]
-
 extension = loading.Extension(
     "CPU", "`pip install .` builds it", lambda module: {"cpu": module.registrations()}
 )
-if not extension.error and _MAX_ISA.lower() in ISAS:
-    _allowed = ISAS[: ISAS.index(_MAX_ISA.lower()) + 1]
-    extension().use_isa([isa for isa in extension().supported_isas() if isa in _allowed][-1])
+
+# The names of all instruction sets, also of those that this processor lacks.
+ISAS: tuple[str, ...] = () if extension.error else tuple(extension().isa_parents())
+
+_MAX_ISA = os.environ.get("JAX_XPU_DNN_MAX_ISA", "")
+if _MAX_ISA.lower() in ISAS:
+    extension().cap_isa(_MAX_ISA.lower())
 
 
 def load_error() -> str | None:
     """Why the extension is unusable, if it is."""
-    arguments.choice("JAX_XPU_DNN_MAX_ISA", _MAX_ISA, ISAS)
+    if _MAX_ISA and not extension.error:
+        arguments.choice("JAX_XPU_DNN_MAX_ISA", _MAX_ISA, ISAS)
     return extension.error
 
 

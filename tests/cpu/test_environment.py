@@ -7,7 +7,7 @@ import pytest
 
 import jax_xpu_dnn as xdnn
 from jax_xpu_dnn.backends import cpu
-from tests.harness import Backend, custom_calls, python, randoms
+from tests.harness import Backend, custom_calls, python, randoms, using_isa
 
 INFO = ("-m", "jax_xpu_dnn", "info")
 
@@ -97,6 +97,17 @@ print(xdnn.backends.cpu.extension().current_isa())
 """
     result = python("-c", script, JAX_XPU_DNN_BACKEND="native", JAX_XPU_DNN_MAX_ISA="portable")
     assert result.stdout.split() == ["True", "8.0", "portable"], result.stderr
+
+
+@pytest.mark.parametrize("cap", cpu.ISAS)
+def test_a_cap_selects_the_best_supported_set_up_to_it(cap):
+    extension, allowed = cpu.extension(), [cap]
+    while parent := extension.isa_parents()[allowed[-1]]:
+        allowed.append(parent)
+    best = [isa for isa in extension.supported_isas() if isa in allowed][-1]
+    with using_isa("portable"):
+        extension.cap_isa(cap)
+        assert extension.current_isa() == best
 
 
 @pytest.mark.parametrize("variable", ["JAX_XPU_DNN_BACKEND", "JAX_XPU_DNN_MAX_ISA"])

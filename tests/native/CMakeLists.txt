@@ -17,14 +17,16 @@ set(CSRC ${PROJECT_SOURCE_DIR}/../../csrc)
 find_package(Threads REQUIRED)
 add_subdirectory(${CSRC}/cpu cpu)
 
-set(UNINSTRUMENTED corruptions.cc problems.cc reference.cc request.cc steps.cc)
+set(UNINSTRUMENTED calls/corruptions.cc calls/problems.cc calls/request.cc oracle/reference.cc
+  oracle/steps.cc)
 set_source_files_properties(${UNINSTRUMENTED} PROPERTIES COMPILE_OPTIONS "-O2;-g0;-fno-sanitize=all")
 set_source_files_properties(main.cc PROPERTIES COMPILE_DEFINITIONS MOST_WORK=${MOST_WORK})
-add_executable(native_checks ${UNINSTRUMENTED} allocations.cc main.cc runtime.cc
-  ${CSRC}/ffi/call.cc ${CSRC}/ffi/cpu_handlers.cc ${CSRC}/ffi/decode.cc)
+add_executable(native_checks ${UNINSTRUMENTED} host/allocations.cc host/runtime.cc main.cc
+  ${CSRC}/ffi/call.cc ${CSRC}/ffi/platforms/cpu_handlers.cc ${CSRC}/ffi/decode.cc)
+target_include_directories(native_checks PRIVATE .)
 target_include_directories(native_checks SYSTEM PRIVATE ${JAXLIB_DIR}/include)
 target_compile_options(native_checks PRIVATE ${WARNINGS})
 target_link_libraries(native_checks PRIVATE cpu_backend)
-# Sends every allocation through allocations.cc, those of the C++ library too.
+# Sends every allocation through host/allocations.cc, those of the C++ library too.
 target_link_options(native_checks PRIVATE -static-libstdc++
   LINKER:--wrap=aligned_alloc,--wrap=_Znwm,--wrap=_ZnwmSt11align_val_t)

@@ -5,11 +5,11 @@
 #include <cstdlib>
 #include <set>
 
-#include "corruptions.h"
-#include "cpu/isa.h"
-#include "problems.h"
-#include "reference.h"
-#include "runtime.h"
+#include "calls/corruptions.h"
+#include "calls/problems.h"
+#include "cpu/isa/isa.h"
+#include "host/runtime.h"
+#include "oracle/reference.h"
 
 namespace checks {
 namespace {

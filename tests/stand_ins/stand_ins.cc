@@ -1,6 +1,6 @@
 // Scalar stand-ins for the VNNI, BF16 and AMX instructions, under the real kernel templates, so
 // that their packing and loops are tested on every processor. Only development builds have them.
-#include "cpu/kernels/matrix_tiles.h"
+#include "cpu/kernels/gemm/matrix_tiles.h"
 
 namespace xdnn::cpu {
 namespace {
@@ -79,7 +79,14 @@ constexpr Microkernel kAmx[] = {matrix_kernel<ScalarUnit, Bf16Types>("bf16 AMX s
 
 }  // namespace
 
-const KernelSet kEmulatedVnniKernels = {kVnni, 1}, kEmulatedBf16Kernels = {kBf16, 1},
-                kEmulatedAmxKernels = {kAmx, 2};
+namespace emulated_avx512_vnni {
+extern const KernelSet kKernels = {kVnni, 1};
+}
+namespace emulated_avx512_bf16 {
+extern const KernelSet kKernels = {kBf16, 1};
+}
+namespace emulated_amx {
+extern const KernelSet kKernels = {kAmx, 2};
+}
 
 }  // namespace xdnn::cpu

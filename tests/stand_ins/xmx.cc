@@ -1,8 +1,8 @@
-// Scalar code for Intel's matrix unit, so that the XMX leaf is tested on any SYCL device.
+// Scalar code for Intel's matrix unit, so that the XMX microkernel is tested on any SYCL device.
 #include <atomic>
 
-#include "sycl/leaves.h"
-#include "sycl/xmx_leaf.h"
+#include "sycl/microkernels/microkernels.h"
+#include "sycl/microkernels/xmx.h"
 
 namespace xdnn::gpu {
 namespace {

@@ -46,7 +46,7 @@ compile=("$icpx" "$@" -fsycl -fsycl-targets=spir64_gen -fsycl-device-code-split=
 
 mkdir -p "$work/objects"
 general=()
-for source in "$csrc"/gpu/*.cc "$csrc"/sycl/xmx_*.cc; do
+for source in "$csrc"/gpu/*.cc "$csrc"/gpu/*/*.cc "$csrc"/sycl/microkernels/xmx_*.cc; do
   object=$work/objects/$(basename "$source" .cc).o
   "${compile[@]}" -std=c++20 -DNDEBUG -I"$csrc" -c "$source" -o "$object"
   [[ $source == */xmx_*.cc ]] || general+=("$object")

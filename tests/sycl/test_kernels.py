@@ -1,7 +1,7 @@
 """Each GPU kernel at the edges of its tiles, strips and parts.
 
 Tests that take `kernels` run on whichever backend has the general GPU kernels. Those that take
-`xmx` run the XMX leaf through its scalar stand-in, on a SYCL device.
+`xmx` run the XMX microkernel through its scalar stand-in, on a SYCL device.
 """
 
 import contextlib
@@ -48,7 +48,7 @@ LAYERS = {
 
 @contextlib.contextmanager
 def stand_in(lanes):
-    """Also hides the leaf for CPU devices, so that f32 runs as it does on a GPU."""
+    """Also hides the microkernel for CPU devices, so that f32 runs as it does on a GPU."""
     sycl.extension().use_xmx_stand_in(lanes)
     try:
         yield
@@ -197,7 +197,7 @@ def test_an_input_past_2_to_the_31_elements(kernels):
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
-def test_the_leaf_for_cpu_devices(dtype):
+def test_the_microkernel_for_cpu_devices(dtype):
     sizes = (128, 128, 256)
     with xdnn.use_backend("sycl"):
         if "CPU" not in kernel_of(*sizes, dtype):

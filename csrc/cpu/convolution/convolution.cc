@@ -1,0 +1,283 @@
+// Direct convolution and its data gradient. Rows of A are output pixels, the depth is taps times
+// channels, and B is the weights, which each thread packs for itself and keeps while it can.
+#include <cstring>
+
+#include "cpu/convolution/convolution_plan.h"
+#include "cpu/convolution/lane_exchange.h"
+#include "cpu/convolution/regions.h"
+#include "cpu/convolution/winograd/operations.h"
+#include "cpu/operations.h"
+
+namespace xdnn::cpu {
+namespace {
+
+struct Unit {
+  Index phase, group, column, columns;
+};
+
+class Worker {
+ public:
+  Worker(const ConvolutionPlan& plan, const Images& images, const SplitOutput& output)
+      : plan_(plan),
+        kernel_(plan.kernel),
+        images_(images),
+        output_(output),
+        window_(*plan.isa.routines, images),
+        packer_(*plan.isa.routines),
+        multiplier_(plan.kernel) {}
+
+  void run(Index weight_set, Index bundle, const Box& box) {
+    const Index first = bundle * plan_.bundle, end = smaller(first + plan_.bundle, plan_.units());
+    const Index weight_bytes = plan_.unit_bytes();
+    const Index slot_bytes = weight_bytes + multiplier_.column_sum_bytes(plan_.block_columns);
+    Byte* slot = weights_.reserve(plan_.bundle * slot_bytes);
+    const bool packed = !plan_.chunked() && packed_ == std::pair(weight_set, bundle);
+    packed_ = {weight_set, bundle};
+    Unit previous = {-1, -1, 0, 0};
+    for (Index index = first; index < end; ++index, slot += slot_bytes) {
+      Digits digits(index);
+      Unit unit;
+      unit.column = digits.take(plan_.column_blocks()) * plan_.block_columns;
+      unit.columns = smaller(plan_.columns - unit.column, plan_.block_columns);
+      unit.group = digits.take(plan_.groups);
+      unit.phase = digits.rest();
+      prepare_rows(unit, previous, box);
+      previous = unit;
+      if (regions_.starts.empty() && packed) continue;
+      for (Index part = 0; part < plan_.parts; ++part)
+        multiply(unit, part, weight_set, slot, slot + weight_bytes, packed);
+    }
+  }
+
+ private:
+  const Index* result_rows(Index part) {
+    if (part == 0) return regions_.result_rows.data();
+    part_rows_ = regions_.result_rows;
+    for (Index& row : part_rows_) row += row == kNoRow ? 0 : output_.first_row(part);
+    return part_rows_.data();
+  }
+
+  void prepare_rows(const Unit& unit, const Unit& previous, const Box& whole_box) {
+    const bool moved = unit.phase != previous.phase || plan_.depthwise;
+    // Where the kernel equals the stride, all phases read the same window.
+    bool filled = previous.phase >= 0 && unit.group == previous.group && !plan_.depthwise;
+    if (unit.phase != previous.phase) {
+      const Phase next = make_phase(plan_.problem, unit.phase);
+      for (int i = 0; filled && i < kSpatialAxes; ++i)
+        filled = next.axes[i].reads_like(phase_.axes[i]);
+      phase_ = next;
+    }
+    const Box box = whole_box.clipped_to(phase_);
+    if (box.pixels() == 0) return regions_.clear();
+    if (moved) {
+      format_ = plan_.format(phase_, unit.columns);
+      window_.lay_out(phase_, box, format_, kernel_.row_run);
+      regions_.arrange(phase_, box, window_, kernel_.row_run, plan_.trim);
+    }
+    if (filled) return;
+    const Index channel =
+        (plan_.depthwise ? unit.column / plan_.fan_out : unit.group) * plan_.fan_in;
+    base_ = window_.fill(channel);
+    if (kernel_.a_type != DType::kU8) return;
+    const auto& [depth, height, width] = phase_.axes;
+    const Index image_rows = depth.result_size * height.result_size * width.result_size;
+    zeros_.clear();
+    Index image_end = 0;
+    std::int32_t zero = 0;
+    for (const Index row : regions_.result_rows) {
+      if (row >= image_end) {
+        image_end = (row / image_rows + 1) * image_rows;
+        zero = unsigned_zero(images_.image(row / image_rows).at(0, channel));
+      }
+      zeros_.push_back(zero);
+    }
+  }
+
+  // Calls `visit(z, y, x, k, channels)` for those of `taps` that have channels in the chunk; `k` is
+  // the place of the first such channel in it. With `line_channels`, a line's first tap stands for
+  // the whole line.
+  template <class Visit>
+  void for_taps(const std::array<Interval, kSpatialAxes>& taps, Interval chunk, Index channels,
+                Index line_channels, Visit visit) const {
+    const Index line_depth = plan_.line_depth(phase_);
+    for (Index z = taps[0].first; z < taps[0].end; ++z) {
+      for (Index y = taps[1].first; y < taps[1].end; ++y) {
+        const Index line = (z * phase_.axes[1].taps + y) * line_depth;
+        if (line >= chunk.end || line + line_depth <= chunk.first) continue;
+        const Index passed =
+            line_channels || line >= chunk.first ? 0 : (chunk.first - line) / plan_.tap_depth;
+        for (Index x = larger(taps[2].first, passed); x < taps[2].end; ++x) {
+          const Index start = line + x * plan_.tap_depth;
+          if (start >= chunk.end) break;
+          const Index end = line_channels ? line + line_channels : start + channels;
+          const Interval own = {larger(start, chunk.first), smaller(end, chunk.end)};
+          if (own.size() > 0)
+            visit(z, y, x, own.first - chunk.first, Interval{own.first - start, own.end - start});
+          if (line_channels) break;
+        }
+      }
+    }
+  }
+
+  void list_blocks(const Region& region, Interval chunk, const Panels& panels) {
+    blocks_.clear();
+    const Index size = size_of(kernel_.a_type), plane = format_.pitch / format_.fan_in * size;
+    auto taps = region.taps;
+    // An unrolled line is one block, padding and all.
+    if (plan_.unrolled) taps[2] = {0, phase_.axes[2].taps};
+    for_taps(taps, chunk, plan_.tap_depth, format_.line_pitch,
+             [&](Index z, Index y, Index x, Index k, Interval channels) {
+               const Index tap = window_.tap_offset(z, y, x);
+               if (plan_.grouped)
+                 return blocks_.push_back({tap, panels.offset(k), channels.size()});
+               if (plan_.depthwise) {
+                 for (Index c = channels.first; c < channels.end; ++c)
+                   blocks_.push_back({tap + c * plane, k++ * panels.row_stride, 1});
+                 return;
+               }
+               const Block block = {tap + channels.first * size, panels.offset(k), channels.size()};
+               Block* last = blocks_.empty() ? nullptr : &blocks_.back();
+               if (last && last->a + last->depth * size == block.a &&
+                   last->b + panels.offset(last->depth) == block.b) {
+                 last->depth += block.depth;
+               } else {
+                 blocks_.push_back(block);
+               }
+             });
+  }
+
+  void pack_depthwise(const Panels& panels, Index k, Index weight_set, Index tap, const Unit& unit,
+                      Interval channels) {
+    const Index fan_out = plan_.fan_out, first = unit.column / fan_out;
+    // The columns of all groups lie at one stride, except in a data gradient with several of each.
+    const bool even = plan_.problem.pass == Pass::kForward || fan_out == 1;
+    const Index columns = even ? unit.columns : fan_out;
+    for (Index n = 0; n < unit.columns; n += columns) {
+      Matrix weights =
+          plan_.filters.matrix(weight_set, tap, first + n / fan_out).at(channels.first, 0);
+      if (even && plan_.problem.pass == Pass::kData) {
+        weights.column_stride = plan_.fan_in;
+        weights.zero_column_stride = plan_.fan_in * weights.zero_row_stride;
+      }
+      const Rows to = {panels.data + panels.offset(k) + n * size_of(kernel_.b_type),
+                       panels.row_stride};
+      packer_.gather(to, kernel_.b_type, weights, channels.size(), columns);
+    }
+  }
+
+  void pack_grouped(const Panels& panels, Index k, Index weight_set, Index tap, const Unit& unit) {
+    const bool transposed = plan_.problem.pass == Pass::kData;
+    const Matrix first = plan_.filters.matrix(weight_set, tap, unit.column / plan_.fan_out);
+    const Rows weights = {tap_.reserve(plan_.fan_in * unit.columns * 4), unit.columns * 4};
+    packer_.gather(weights, DType::kF32, transposed ? first.transposed() : first, plan_.fan_in,
+                   unit.columns);
+    for_exchanged(kernel_, weights, {panels.data + panels.offset(k), panels.panel_stride},
+                  unit.columns, transposed, [](float weight, float& slot) { slot = weight; });
+  }
+
+  void pack(const Panels& panels, Interval chunk, const Unit& unit, Index weight_set) {
+    if (plan_.depth(phase_) != phase_.taps() * plan_.fan_in)
+      std::memset(panels.data, 0, panels.bytes());
+    const auto& axes = phase_.axes;
+    const std::array all = {Interval{0, axes[0].taps}, Interval{0, axes[1].taps},
+                            Interval{0, axes[2].taps}};
+    // A line of taps packs as one matrix where it is one in the weights, so that few channels fill
+    // words.
+    const bool lines =
+        plan_.problem.pass == Pass::kForward && plan_.tap_depth == plan_.fan_in && !plan_.depthwise;
+    for_taps(all, chunk, plan_.fan_in, lines ? plan_.line_values() : 0,
+             [&](Index z, Index y, Index x, Index k, Interval channels) {
+               const Index coordinates[] = {z, y, x};
+               Index tap = 0;
+               for (int i = 0; i < kSpatialAxes; ++i)
+                 tap = tap * axes[i].weight_size + axes[i].weight_start +
+                       coordinates[i] * axes[i].weight_step;
+               if (plan_.grouped) return pack_grouped(panels, k, weight_set, tap, unit);
+               if (plan_.depthwise)
+                 return pack_depthwise(panels, k, weight_set, tap, unit, channels);
+               const Matrix weights = plan_.filters.matrix(weight_set, tap, unit.group);
+               packer_.pack(panels, kernel_.b_type, k, weights.at(channels.first, unit.column),
+                            channels.size());
+             });
+  }
+
+  void multiply(const Unit& unit, Index part, Index weight_set, Byte* weights, Byte* column_sums,
+                bool packed) {
+    const Interval chunks = share({0, plan_.chunks(phase_)}, part, plan_.parts);
+    const Index* const targets = result_rows(part);
+    const Index first = chunks.first * plan_.chunk_depth, row_run = kernel_.row_run;
+    const Index end = smaller(chunks.end * plan_.chunk_depth, plan_.depth(phase_));
+    const bool bytes = kernel_.a_type == DType::kU8;
+    if (chunks.size() > 1) multiplier_.begin(Index(regions_.result_rows.size()), unit.columns);
+    for (Index k = first; k == first || k < end; k += plan_.chunk_depth) {
+      const Interval range = {k, smaller(k + plan_.chunk_depth, end)};
+      const Chunk chunk = {k == first, range.end == end};
+      Panels panels(kernel_, range.size(), unit.columns);
+      panels.data = weights;
+      if (!packed) pack(panels, range, unit, weight_set);
+      if (!packed && bytes) multiplier_.sum_columns(panels, chunk, column_sums);
+      for (const Region& region : regions_.regions) {
+        list_blocks(region, range, panels);
+        const Index slot = region.runs.first * row_run;
+        const RowSet rows = {
+            base_, std::span(regions_.starts).subspan(region.runs.first, region.runs.size()),
+            window_.step(2), format_.in_place};
+        const Destination destination = {
+            targets + slot, unit.group * plan_.columns + unit.column,
+            bytes ? zeros_.data() + slot : nullptr,
+            bytes ? reinterpret_cast<std::int32_t*>(column_sums) : nullptr, slot};
+        multiplier_.multiply(rows, panels, blocks_, chunk, output_.target(), destination);
+      }
+    }
+  }
+
+  const ConvolutionPlan& plan_;
+  const Microkernel& kernel_;
+  const Images& images_;
+  const SplitOutput& output_;
+  Window window_;
+  Packer packer_;
+  Multiplier multiplier_;
+  Scratch weights_, tap_;
+  std::pair<Index, Index> packed_ = {-1, -1};  // The weight set and bundle in `weights_`.
+  Phase phase_;
+  PixelFormat format_;
+  Regions regions_;
+  const Byte* base_ = nullptr;
+  std::vector<std::int32_t> zeros_;
+  std::vector<Index> part_rows_;
+  std::vector<Block> blocks_;
+};
+
+}  // namespace
+
+void convolve(const Convolution& problem, const Threads& all_threads) {
+  ConvolutionPlan plan(problem);
+  // A value that is read or written costs about as much as several multiply-adds.
+  const Threads threads = all_threads.for_work(double(problem.result.elements()) *
+                                               double(plan.largest.taps() * plan.fan_in + 16));
+  if (const auto tiling = winograd::choose_tiling(problem, plan.kernel))
+    return winograd::convolve(problem, *tiling, plan.isa, plan.kernel, threads);
+  const BoxGrid grid = plan.divide(threads);
+  const Images images(problem, problem.lhs, problem.lhs_zero);
+  const Output output(*plan.isa.routines, problem, problem.result.rank() - 1);
+  const Index columns = problem.result.shape.back();
+  const SplitOutput split(*plan.isa.routines, output, plan.parts,
+                          problem.result.elements() / columns, columns, plan.kernel.sum_type);
+  const Index boxes = grid.count(), bundles = ceil_div(plan.units(), plan.bundle);
+  run_tasks(threads, plan.filters.sets * bundles * boxes, [&](TaskQueue& queue) {
+    Worker worker(plan, images, split);
+    while (const auto task = queue.next()) {
+      Digits digits(*task);
+      const Index box = digits.take(boxes), bundle = digits.take(bundles), set = digits.rest();
+      worker.run(set, bundle, grid.box(box, set * plan.filters.images));
+    }
+  });
+  split.combine(threads);
+}
+
+std::string convolve_kernel(const Convolution& problem) {
+  return winograd::kernel_name(problem, ConvolutionPlan(problem).kernel);
+}
+
+}  // namespace xdnn::cpu

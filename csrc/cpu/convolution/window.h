@@ -1,0 +1,99 @@
+// The part of an activation array that a box of outputs reads, either in place or staged: copied to
+// the cache in the microkernel's type, with its padding written out. In both, the address of an
+// output's tap is a sum of one term for the output and one for the tap.
+#pragma once
+
+#include <vector>
+
+#include "cpu/convolution/phase.h"
+#include "cpu/kernels/contracts/kernel_set.h"
+#include "cpu/runtime/index_map.h"
+#include "cpu/runtime/memory.h"
+
+namespace xdnn::cpu {
+
+// x or y, with its outer axes and its batch axis numbered as one.
+class Images {
+ public:
+  Images(const Convolution& problem, const Array& values, const Array& zero);
+
+  // Rows are the pixels of an image, and columns the channels.
+  Matrix image(Index index) const;
+  // From the first output of a box on. For y, in which they are consecutive.
+  Matrix pixels(const Phase& phase, const Box& box) const;
+  DType type() const { return origin_.type; }
+  Index channels() const { return origin_.row_stride; }
+
+ private:
+  Matrix origin_;
+  IndexMap values_, zeros_;
+};
+
+// What a window holds of each pixel.
+struct PixelFormat {
+  DType type;
+  Index channels;
+  Index pitch;  // Values from one pixel to the next; those beyond `channels` are zero.
+  bool in_place = false;
+  // If not 0, each output has its own copy of its last axis's taps, padded to this many values. It
+  // pads few channels once for a line of taps, and not once for each.
+  Index line_pitch = 0;
+  // For the depthwise form on groups of `fan_in` channels and `fan_out` outputs: a pixel is
+  // `fan_in` planes of `pitch / fan_in` values, with each channel repeated under its group's
+  // outputs.
+  Index fan_in = 1, fan_out = 1;
+};
+
+class Window {
+ public:
+  Window(const Routines& routines, const Images& images) : routines_(routines), images_(images) {}
+
+  // The size of the staged copy.
+  static Index staged_bytes(const Phase& phase, const Box& box, const PixelFormat& format);
+
+  // Fixes the offsets below. `slack` more pixels along the last axis will be readable.
+  void lay_out(const Phase& phase, const Box& box, const PixelFormat& format, Index slack = 0);
+  // Returns what they count from, for the channels from `first_channel` on.
+  const Byte* fill(Index first_channel);
+
+  Index offset(Index image, Index depth, Index height, Index width) const;
+  Index step(int axis) const { return steps_[axis]; }
+  Index tap_offset(Index depth, Index height, Index width) const {
+    return depth * tap_steps_[0] + height * tap_steps_[1] + width * tap_steps_[2];
+  }
+
+ private:
+  // Along one axis, a copy holds every position in reach, or each output's taps if those are fewer.
+  struct Slots {
+    bool by_output;
+    Index count;
+  };
+
+  static Slots slots(const Phase& phase, const Box& box, const PixelFormat& format, int axis);
+  static Index line_bytes(const Phase& phase, const Box& box, const PixelFormat& format);
+  Index position(int axis, Index slot) const;
+  void copy_line(Byte* line, const Matrix& source, int padding);
+  void copy_pixels(Rows to, const Matrix& from, Index pixels);
+
+  const Routines& routines_;
+  const Images& images_;
+  Phase phase_;
+  Box box_;
+  PixelFormat format_;
+  std::array<Slots, kSpatialAxes> slots_;
+  std::array<Index, kSpatialAxes> steps_, tap_steps_;
+  Index origin_ = 0, line_bytes_ = 0, image_bytes_ = 0, slack_ = 0;
+  Scratch memory_, unspread_;
+};
+
+// The largest boxes, of at most `pixels` outputs, whose staged windows fit in `bytes`.
+BoxGrid fitting_boxes(Index images, const Phase& phase, const PixelFormat& format, Index pixels,
+                      Index bytes);
+
+// Whether a convolution's groups are so small that vectors should run across them.
+bool runs_depthwise(const Routines& routines, Index groups, Index fan_in, Index fan_out);
+
+// The format for the depthwise or a grouped form with `columns` outputs, a whole number of groups.
+PixelFormat depthwise_format(const Microkernel& kernel, Index columns, Index fan_in, Index fan_out);
+
+}  // namespace xdnn::cpu

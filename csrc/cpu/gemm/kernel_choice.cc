@@ -1,0 +1,90 @@
+#include "cpu/gemm/kernel_choice.h"
+
+#include <algorithm>
+#include <vector>
+
+namespace xdnn::cpu {
+namespace {
+
+struct Range {
+  Index low, high;
+};
+
+// Of an operand's zero points, once the operand is seen as uint8.
+Range zero_range(const Array& operand, const Array& zero) {
+  const Index shift = operand.type == DType::kI8 ? 128 : 0;
+  if (!zero.data || zero.elements() == 0) return {shift, shift};
+  const auto* first = reinterpret_cast<const std::int32_t*>(zero.data);
+  const auto [low, high] = std::minmax_element(first, first + zero.elements());
+  return {*low + shift, *high + shift};
+}
+
+// The operand types of A that give exact sums, the fastest first. f64 is the 64-bit accumulator.
+std::vector<DType> integer_types(const Contraction& problem, GemmShape shape, Range lhs,
+                                 Range rhs) {
+  const auto reach = [](Range zero) { return larger(zero.high, 255 - zero.low); };
+  if (larger(reach(lhs), reach(rhs)) > INT16_MAX) return {DType::kF64};
+  const double largest_sum = double(shape.terms) * double(reach(lhs) * reach(rhs));
+  if (shape.depthwise) return {largest_sum <= 0x1p24 ? DType::kF32 : DType::kF64};
+  const bool wraps = problem.steps.empty() && problem.result.type == DType::kI32;
+  if (largest_sum >= 0x1p31 && !wraps) return {DType::kF64};
+  // uint8 times int8 needs symmetric weights, and padding that uint8 can hold.
+  const bool bytes = rhs.low == 128 && rhs.high == 128 && lhs.low >= 0 && lhs.high <= 255;
+  return bytes ? std::vector{DType::kU8, DType::kI16} : std::vector{DType::kI16};
+}
+
+std::vector<DType> operand_types(const Contraction& problem, GemmShape shape) {
+  const DType lhs = problem.lhs.type, rhs = problem.rhs.type;
+  const Range lhs_zero = zero_range(problem.lhs, problem.lhs_zero);
+  const Range rhs_zero = zero_range(problem.rhs, problem.rhs_zero);
+  if (lhs == DType::kF64 || rhs == DType::kF64) return {DType::kF64};
+  if (is_byte(lhs) && is_byte(rhs)) return integer_types(problem, shape, lhs_zero, rhs_zero);
+  if (lhs == DType::kBF16 && rhs == DType::kBF16) return {DType::kBF16, DType::kF32};
+  return {DType::kF32};
+}
+
+const Microkernel* find(const Isa& isa, DType type, Form form, Index columns) {
+  const Microkernel* best = nullptr;
+  for (const Microkernel* kernel : isa.microkernels) {
+    if (kernel->a_type != type || kernel->form != form) continue;
+    // A narrow kernel follows its wide one, and serves if it covers all the columns.
+    if (!best || (kernel->row_run == best->row_run && kernel->rows > best->rows &&
+                  kernel->columns >= columns)) {
+      best = kernel;
+    }
+  }
+  return best;
+}
+
+}  // namespace
+
+const Microkernel* grouped_microkernel(const Isa& isa, const Convolution& problem) {
+  const DType lhs = problem.lhs.type, rhs = problem.rhs.type;
+  if (problem.groups == 1 || problem.channels != problem.features || lhs == DType::kF64 ||
+      rhs == DType::kF64 || (is_byte(lhs) && is_byte(rhs)))
+    return nullptr;
+  const Form form = problem.pass == Pass::kWeights ? Form::kGroupedGradient : Form::kGrouped;
+  for (const Microkernel* kernel : isa.microkernels) {
+    if (kernel->form == form && kernel->depth_step == problem.channels) return kernel;
+  }
+  return nullptr;
+}
+
+const Microkernel& choose_microkernel(const Isa& isa, const Contraction& problem, GemmShape shape) {
+  const std::vector<DType> types = operand_types(problem, shape);
+  const Form form = shape.depthwise ? Form::kDepthwise : Form::kOuter;
+  const Microkernel* kernel = nullptr;
+  for (auto type = types.begin(); !kernel; ++type) kernel = find(isa, *type, form, shape.columns);
+
+  // With few columns most lanes would idle. The dot form fills them, but ends with a sum across
+  // each vector, which only a long enough sum repays.
+  const Index lanes = isa.routines->vector_bytes / 4;
+  if (form == Form::kOuter && types.back() == DType::kF32 && kernel->row_run == 1 &&
+      2 * shape.columns <= lanes && 2 * shape.contiguous > lanes &&
+      shape.terms >= 2 * shape.columns * lanes) {
+    return *find(isa, DType::kF32, Form::kDot, shape.columns);
+  }
+  return *kernel;
+}
+
+}  // namespace xdnn::cpu

@@ -1,0 +1,24 @@
+// Which microkernel multiplies a problem's operands.
+#pragma once
+
+#include "common/problem.h"
+#include "cpu/isa/isa.h"
+
+namespace xdnn::cpu {
+
+// The shape of the product that a loop nest needs a microkernel for.
+struct GemmShape {
+  Index terms;    // K: the terms of one sum.
+  Index columns;  // N: the columns that share a row of A.
+  // The contiguous values in a row of A. 0 rules out the dot form.
+  Index contiguous = 0;
+  bool depthwise = false;
+};
+
+// For float groups that share a vector, or just fill one; otherwise null.
+const Microkernel* grouped_microkernel(const Isa& isa, const Convolution& problem);
+
+// Depends on types, sizes and zero points, and never on the number of threads.
+const Microkernel& choose_microkernel(const Isa& isa, const Contraction& problem, GemmShape shape);
+
+}  // namespace xdnn::cpu

@@ -1,0 +1,87 @@
+// Runs a microkernel over rows of A, and takes each tile's sums to the output while they are hot.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "cpu/gemm/output.h"
+#include "cpu/gemm/packing.h"
+
+namespace xdnn::cpu {
+
+// Runs of the microkernel's `row_run` rows. A slot is one row of a run.
+struct RowSet {
+  const Byte* base;
+  std::span<const Index> starts;  // Of each run, from `base`.
+  Index run_stride = 0;
+  bool in_place = false;  // Then the rows may not be in the cache.
+};
+
+// Where the slots' sums belong.
+struct Destination {
+  const Index* rows;  // In the output, or kNoRow for a slot that only fills its run.
+  Index column;
+  // For a uint8 microkernel: each slot's zero point, and what `sum_columns` gave.
+  const std::int32_t* zeros = nullptr;
+  const std::int32_t* column_sums = nullptr;
+  Index first_slot = 0;  // Among those of `Multiplier::begin`.
+};
+
+// A piece of the depth, among those that add up to whole sums.
+struct Chunk {
+  bool first, last;
+};
+
+// A zero point as a uint8 microkernel sees it.
+inline std::int32_t unsigned_zero(const Matrix& values) {
+  return (values.zero ? *values.zero : 0) + (values.type == DType::kI8 ? 128 : 0);
+}
+
+// Belongs to one thread, which it prepares for the microkernel.
+class Multiplier {
+ public:
+  explicit Multiplier(const Microkernel& kernel);
+  Multiplier(const Multiplier&) = delete;
+  ~Multiplier();
+
+  // Leaves the sums in `sums`, which has a row for each slot.
+  void multiply(const RowSet& a, const Panels& b, std::span<const Block> blocks, Rows sums,
+                bool accumulate);
+
+  // The next `multiply` prefetches the lines added here, in place of those for its own tiles.
+  PrefetchList& prefetches() { return callers_prefetches_; }
+
+  // Makes room for the sums of `slots` rows between chunks. Whole sums need none.
+  void begin(Index slots, Index columns);
+
+  void multiply(const RowSet& a, const Panels& b, std::span<const Block> blocks, Chunk chunk,
+                const Output& output, const Destination& destination);
+
+  // The bytes that `sum_columns` writes.
+  Index column_sum_bytes(Index columns) const;
+  // Sums B's columns over the chunks so far.
+  void sum_columns(const Panels& b, Chunk chunk, Byte* sums);
+
+ private:
+  template <class SumsOf, class Prepare, class Finish>
+  void for_tiles(const RowSet& a, const Panels& b, std::span<const Block> blocks, bool accumulate,
+                 Index c_run_stride, SumsOf sums_of, Prepare prepare, Finish finish);
+
+  // Fills `segments_`, the lists of blocks that a tile takes in one call each.
+  void cut_depth(const Panels& b, std::span<const Block> blocks);
+
+  void prefetch_rows(const RowSet& a, Interval runs, std::span<const Block> blocks, Index columns);
+
+  Index sum_stride(Index columns) const {
+    return spread_stride(columns * size_of(kernel_.sum_type));
+  }
+
+  const Microkernel& kernel_;
+  Scratch tile_, between_chunks_, ones_;
+  Byte* kept_ = nullptr;
+  PrefetchList callers_prefetches_, next_tile_;
+  std::vector<Block> cut_blocks_;
+  std::vector<std::span<const Block>> segments_;
+};
+
+}  // namespace xdnn::cpu

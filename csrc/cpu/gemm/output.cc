@@ -1,0 +1,146 @@
+#include "cpu/gemm/output.h"
+
+#include <algorithm>
+
+namespace xdnn::cpu {
+namespace {
+
+// Calls `visit(array, stride)` for each operand of a step, and for dropout's index.
+template <class Visit>
+void for_operands(const Step& step, Visit visit) {
+  for (const Array& array : step.operands)
+    visit(array, [&](int axis) { return array.stride(axis); });
+  if (step.op == Op::kDropout) visit(Array{}, [&](int axis) { return step.index_strides[axis]; });
+}
+
+template <class Real>
+void add_parts(Byte* total, const Byte* first, Index part_stride, Index parts, Index count) {
+  auto* sums = reinterpret_cast<Real*>(total);
+  std::copy_n(reinterpret_cast<const Real*>(first), count, sums);
+  for (Index part = 1; part < parts; ++part) {
+    const auto* values = reinterpret_cast<const Real*>(first + part * part_stride);
+    for (Index i = 0; i < count; ++i) sums[i] += values[i];
+  }
+}
+
+void add_parts_in_f64(Byte* total, const Byte* first, Index part_stride, Index parts, Index count) {
+  constexpr Index kWidth = 256;
+  for (Index column = 0; column < count; column += kWidth) {
+    const Index width = smaller(count - column, kWidth);
+    double sums[kWidth] = {};
+    for (Index part = 0; part < parts; ++part) {
+      const auto* values = reinterpret_cast<const float*>(first + part * part_stride) + column;
+      for (Index i = 0; i < width; ++i) sums[i] += values[i];
+    }
+    std::copy_n(sums, width, reinterpret_cast<float*>(total) + column);
+  }
+}
+
+}  // namespace
+
+Output::Output(const Routines& routines, const Contraction& problem, int column_axis)
+    : routines_(routines) {
+  const Array &result = problem.result, &accumulator = problem.accumulator;
+  std::size_t count = 0;
+  for (const Step& step : problem.steps) count += step.operands.size() + 1;
+  maps_.reserve(count);
+  operands_.reserve(count);
+  for (const Step& step : problem.steps) {
+    steps_.push_back({step.op, step.quantized, operands_.data() + operands_.size()});
+    for_operands(step, [&](const Array& array, auto stride) {
+      const IndexMap columns(result.shape, column_axis, result.rank(), stride);
+      const IndexMap& rows = maps_.emplace_back(result.shape, 0, column_axis, stride);
+      operands_.push_back(rows.view(array.data, array.type, columns(1)));
+    });
+  }
+  const Index columns = result.elements(column_axis);
+  epilogue_ = {steps_.data(),
+               Index(steps_.size()),
+               {result.data, columns * size_of(result.type)},
+               {accumulator.data, columns * size_of(accumulator.type)},
+               result.type,
+               accumulator.type};
+  prefer_huge_pages(result.data, result.bytes());
+  if (accumulator.data) prefer_huge_pages(accumulator.data, accumulator.bytes());
+}
+
+Output::Output(const Routines& routines, Rows rows, DType type)
+    : routines_(routines), epilogue_{nullptr, 0, rows, {}, type, type} {}
+
+bool Output::can_merge_columns(const Contraction& problem, int column_axis) {
+  bool linear = true;
+  for (const Step& step : problem.steps) {
+    for_operands(step, [&](const Array&, auto stride) {
+      linear &=
+          IndexMap(problem.result.shape, column_axis, problem.result.rank(), stride).is_linear();
+    });
+  }
+  return linear;
+}
+
+void Output::list_prefetches(std::span<const Index> rows, Index column, Index columns,
+                             PrefetchList& prefetches) const {
+  const auto add_rows = [&](const Byte* data, Index size, auto row_offset) {
+    for (const Index row : rows) {
+      if (row != kNoRow)
+        prefetches.add_head(data + row_offset(row) + column * size, columns * size);
+    }
+  };
+  const Rows result = epilogue_.result;
+  add_rows(result.data, size_of(epilogue_.result_type),
+           [&](Index row) { return row * result.stride; });
+  for (const StepOperand& operand : operands_) {
+    if (!operand.data || operand.axis_count != 1 || operand.column_stride != 1) continue;
+    const Index size = size_of(operand.type);
+    add_rows(operand.data, size, [&](Index row) { return operand.row_offset(row) * size; });
+  }
+}
+
+void Output::finish(Rows sums, DType type, Index rows, Index columns, Index first_row,
+                    Index row_step, Index column) const {
+  Byte* pointers[kMaxTileRows];
+  Index result_rows[kMaxTileRows];
+  for (Index first = 0; first < rows; first += kMaxTileRows) {
+    const Index count = smaller(rows - first, kMaxTileRows);
+    for (Index m = 0; m < count; ++m) {
+      pointers[m] = sums[first + m];
+      result_rows[m] = first_row + (first + m) * row_step;
+    }
+    finish({pointers, result_rows, count, type, column, columns});
+  }
+}
+
+SplitOutput::SplitOutput(const Routines& routines, const Output& output, Index parts, Index rows,
+                         Index columns, DType type)
+    : output_(output),
+      parts_(parts),
+      rows_(rows),
+      columns_(columns),
+      type_(type),
+      partial_(routines,
+               {parts > 1 ? memory_.reserve(parts * rows * columns * size_of(type)) : nullptr,
+                columns * size_of(type)},
+               type) {}
+
+void SplitOutput::combine(const Threads& threads) const {
+  if (parts_ == 1) return;
+  const Rows parts = partial_.rows();
+  const Index height = ceil_div(4096, columns_), stride = round_up(parts.stride, kMaxVectorBytes);
+  const auto add = type_ == DType::kF64       ? add_parts<double>
+                   : type_ != DType::kF32     ? add_parts<std::uint32_t>
+                   : parts_ > kMostPartsInF32 ? add_parts_in_f64
+                                              : add_parts<float>;
+  const double work = 16.0 * double(parts_ * rows_ * columns_);
+  run_tasks(threads.for_work(work), ceil_div(rows_, height), [&](TaskQueue& queue) {
+    Scratch memory;
+    const Rows totals = {memory.reserve(height * stride), stride};
+    while (const auto task = queue.next()) {
+      const Index first = *task * height, count = smaller(height, rows_ - first);
+      for (Index m = 0; m < count; ++m)
+        add(totals[m], parts[first + m], rows_ * parts.stride, parts_, columns_);
+      output_.finish(totals, type_, count, columns_, first, 1, 0);
+    }
+  });
+}
+
+}  // namespace xdnn::cpu

@@ -1,0 +1,94 @@
+// The block sizes and thresholds of the loops. Each row of the table of instruction sets names one
+// such record. Winograd's cost model is in cpu/convolution/winograd/costs.cc.
+//
+// Those that cut K also decide the order of additions, so changing them changes the last bits.
+#pragma once
+
+#include "common/types.h"
+
+namespace xdnn::cpu {
+
+struct Tuning {
+  // ---- Packing
+  // Of K, in one column of a packed block of B. More would let rounding errors grow.
+  Index max_chunk_bytes = 8192;
+  // A packed block with fewer columns would reread A too often.
+  Index min_packed_columns = 64;
+  Index max_packed_columns = 1024;
+
+  // ---- Sharing work between threads
+  // Columns are not halved further to make more tasks,
+  Index min_task_columns = 32;
+  // nor are rows, counted in register tiles.
+  Index min_task_tiles = 4;
+  // With fewer rows per column for each thread, N is split before M.
+  Index rows_per_column = 4;
+
+  // ---- Matmul
+  // Register tiles of rows of A whose copy stays in the cache beside B.
+  Index band_tiles = 8;
+  // The same for the much taller tiles of AMX.
+  Index band_tiles_with_runs = 2;
+  // When K is one chunk.
+  Index task_rows = 512;
+  // When K has several chunks, a task keeps its sums between them:
+  Index chunked_task_rows = 2048;
+  // at most this many.
+  Index chunked_task_sums = 1 << 19;
+  // K is split if the result has few square blocks of this side.
+  Index split_k_block = 128;
+
+  // ---- Matmul without packing
+  // Reading B in place this often costs as much as packing it,
+  Index matvec_passes = 4;
+  // or this often if packing allows VNNI or AMX,
+  Index matvec_passes_with_dot_units = 2;
+  // or once if K or N is below this.
+  Index matvec_small_side = 64;
+  // Contiguous rows of B that stay cached for all passes,
+  Index matvec_row_block = 32;
+  // or contiguous columns.
+  Index matvec_column_block = 16;
+  // The sums of one pass, which stay in the first-level cache.
+  Index matvec_task_sums = 4096;
+  // K is split to reach this many tasks, as long as a part has
+  Index matvec_tasks = 16;
+  // this much of B in all,
+  Index matvec_part_bytes = 1 << 18;
+  // and this much for each of its sums.
+  Index matvec_part_bytes_per_sum = 128;
+
+  // ---- Convolution and data gradient
+  // The most outputs in a task.
+  Index box_pixels = 1024;
+  // A box shrinks to fit the cache, but not below this many register tiles.
+  Index min_cached_box_tiles = 32;
+  // Chunked weights are repacked for each box, so its window may exceed the cache.
+  Index chunked_window_bytes = 2 << 20;
+  // Replaces `rows_per_column` when the weights are chunked.
+  Index chunked_rows_per_column = 8;
+  // A narrower group is read faster from a compact copy.
+  Index min_group_bytes_in_place = 128;
+
+  // ---- Weight gradient
+  // Taps times channels in a block: enough to repay transposing y.
+  Index gradient_columns = 384;
+  // The most, if x is copied and not read in place.
+  Index gradient_staged_columns = 1024;
+  Index gradient_min_channels = 32;
+  // Enough to repay gathering x.
+  Index gradient_features = 256;
+  // Fewer are not halved to make more tasks.
+  Index gradient_min_split_features = 64;
+  // Narrow groups share a block up to this many channels.
+  Index gradient_group_channels = 64;
+  // Few enough that the pixels in use stay in the first-level cache.
+  Index gradient_grouped_columns = 128;
+  Index gradient_depthwise_groups = 256;
+  // Of one feature over a box's pixels. AMX takes twice as many.
+  Index gradient_box_bytes = 1024;
+  Index gradient_depthwise_min_pixels = 128;
+  Index gradient_depthwise_max_pixels = 512;
+};
+
+}  // namespace xdnn::cpu

@@ -1,0 +1,65 @@
+// The vector primitives for AVX2, FMA and F16C. cpu/isa/generic.h says what each computes.
+#pragma once
+
+#include <type_traits>
+
+#include "cpu/isa/generic.h"
+#include "cpu/isa/x86/intrinsics.h"
+
+namespace xdnn::cpu {
+namespace {
+
+struct Simd : GenericSimd<32> {
+  static constexpr int kRegisters = 16;
+
+  // Inserting from memory costs no shuffle.
+  static XDNN_INLINE Words load_quads(const Byte* from, Index stride) {
+    return Words(_mm256_set_m128i(load<__m128i>(from + 4 * stride), load<__m128i>(from)));
+  }
+
+  // GCC would split a widening __builtin_convertvector into halves or scalars.
+  template <class T>
+  static XDNN_INLINE Ints widen(PerWord<T> values) {
+    if constexpr (sizeof(T) == 2) {
+      return Ints(_mm256_cvtepu16_epi32(__m128i(values)));
+    } else {
+      const __m128i bytes = _mm_cvtsi64_si128(bits_as<long long>(values));
+      return Ints(std::is_signed_v<T> ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
+    }
+  }
+
+  template <class T>
+  static XDNN_INLINE Shorts widen_to_shorts(PerShort<T> values) {
+    return Shorts(std::is_signed_v<T> ? _mm256_cvtepi8_epi16(__m128i(values))
+                                      : _mm256_cvtepu8_epi16(__m128i(values)));
+  }
+
+  template <class T>
+  static XDNN_INLINE PerWord<T> narrow(Ints values) {
+    const __m128i low = _mm256_castsi256_si128(__m256i(values));
+    const __m128i high = _mm256_extracti128_si256(__m256i(values), 1);
+    __m128i packed = std::is_signed_v<T> ? _mm_packs_epi32(low, high) : _mm_packus_epi32(low, high);
+    if constexpr (sizeof(T) == 1) {
+      packed =
+          std::is_signed_v<T> ? _mm_packs_epi16(packed, packed) : _mm_packus_epi16(packed, packed);
+    }
+    return load<PerWord<T>>(&packed);
+  }
+
+  static XDNN_INLINE Floats from_f16(Halves halves) { return _mm256_cvtph_ps(__m128i(halves)); }
+
+  static XDNN_INLINE Halves to_f16(Floats v) {
+    return Halves(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+  }
+
+  static XDNN_INLINE Words multiply_add_pairs(Words a, Words b) {
+    return Words(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  }
+
+  static XDNN_INLINE Longs multiply_low_words(Longs values, std::uint32_t factor) {
+    return Longs(_mm256_mul_epu32(__m256i(values), __m256i(Words{} + factor)));
+  }
+};
+
+}  // namespace
+}  // namespace xdnn::cpu

@@ -1,0 +1,75 @@
+// The vector primitives for AVX-512 F, BW, DQ and VL. cpu/isa/generic.h says what each computes.
+#pragma once
+
+#include <type_traits>
+
+#include "cpu/isa/generic.h"
+#include "cpu/isa/x86/intrinsics.h"
+
+namespace xdnn::cpu {
+namespace {
+
+struct Simd : GenericSimd<64> {
+  static constexpr int kRegisters = 32;
+
+  template <class V>
+  static XDNN_INLINE V load_partial(const void* from, Index bytes) {
+    const __m512i wide = _mm512_maskz_loadu_epi8((std::uint64_t{1} << bytes) - 1, from);
+    return load<V>(&wide);
+  }
+
+  static XDNN_INLINE void store_partial(void* to, const Byte* from, Index bytes) {
+    _mm512_mask_storeu_epi8(to, (std::uint64_t{1} << bytes) - 1, load<__m512i>(from));
+  }
+
+  // Inserting from memory costs no shuffle.
+  static XDNN_INLINE Words load_quads(const Byte* from, Index stride) {
+    __m512i quads = _mm512_castsi128_si512(load<__m128i>(from));
+    quads = _mm512_inserti32x4(quads, load<__m128i>(from + 4 * stride), 1);
+    quads = _mm512_inserti32x4(quads, load<__m128i>(from + 8 * stride), 2);
+    return Words(_mm512_inserti32x4(quads, load<__m128i>(from + 12 * stride), 3));
+  }
+
+  // GCC would split a widening __builtin_convertvector into halves or scalars.
+  template <class T>
+  static XDNN_INLINE Ints widen(PerWord<T> values) {
+    if constexpr (sizeof(T) == 2) {
+      return Ints(_mm512_cvtepu16_epi32(__m256i(values)));
+    } else {
+      const __m128i bytes = __m128i(values);
+      return Ints(std::is_signed_v<T> ? _mm512_cvtepi8_epi32(bytes) : _mm512_cvtepu8_epi32(bytes));
+    }
+  }
+
+  template <class T>
+  static XDNN_INLINE Shorts widen_to_shorts(PerShort<T> values) {
+    return Shorts(std::is_signed_v<T> ? _mm512_cvtepi8_epi16(__m256i(values))
+                                      : _mm512_cvtepu8_epi16(__m256i(values)));
+  }
+
+  template <class T>
+  static XDNN_INLINE PerWord<T> narrow(Ints values) {
+    if constexpr (sizeof(T) == 2) {
+      return PerWord<T>(_mm512_cvtepi32_epi16(__m512i(values)));
+    } else {
+      return PerWord<T>(_mm512_cvtepi32_epi8(__m512i(values)));
+    }
+  }
+
+  static XDNN_INLINE Floats from_f16(Halves halves) { return _mm512_cvtph_ps(__m256i(halves)); }
+
+  static XDNN_INLINE Halves to_f16(Floats v) {
+    return Halves(_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+  }
+
+  static XDNN_INLINE Words multiply_add_pairs(Words a, Words b) {
+    return Words(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+  }
+
+  static XDNN_INLINE Longs multiply_low_words(Longs values, std::uint32_t factor) {
+    return Longs(_mm512_mul_epu32(__m512i(values), __m512i(Words{} + factor)));
+  }
+};
+
+}  // namespace
+}  // namespace xdnn::cpu

@@ -1,0 +1,244 @@
+// The register-tiled microkernels. contracts/microkernel.h says what they compute.
+#pragma once
+
+#include "cpu/kernels/gemm/prefetcher.h"
+
+namespace xdnn::cpu {
+namespace {
+
+// An arithmetic names its types, and says how one word of A, in every lane, and a vector of B's
+// words add to a vector of sums. A word holds `kPack` values along the depth.
+template <class Real, DType Type>
+struct FloatArithmetic {
+  using Word = Real;
+  using Sum = Real;
+  static constexpr DType kA = Type, kB = Type, kSum = Type;
+  static constexpr int kPack = 1;
+  static XDNN_INLINE Vector<Sum> add_product(Vector<Sum> sum, Vector<Word> a, Vector<Word> b) {
+    return sum + a * b;
+  }
+};
+
+using F32Arithmetic = FloatArithmetic<float, DType::kF32>;
+using F64Arithmetic = FloatArithmetic<double, DType::kF64>;
+
+// Sums are unsigned so that they wrap.
+template <DType A, DType B>
+struct IntegerTypes {
+  using Word = std::uint32_t;
+  using Sum = std::uint32_t;
+  static constexpr DType kA = A, kB = B, kSum = DType::kI32;
+  static constexpr int kPack = 4 / size_of(A);
+};
+
+struct Bf16Types {
+  using Word = std::uint32_t;
+  using Sum = float;
+  static constexpr DType kA = DType::kBF16, kB = DType::kBF16, kSum = DType::kF32;
+  static constexpr int kPack = 2;
+};
+
+// 8-bit operands widened to 16 bits: the 8-bit multiply of AVX2 would saturate.
+struct I16Arithmetic : IntegerTypes<DType::kI16, DType::kI16> {
+  static XDNN_INLINE Words add_product(Words sum, Words a, Words b) {
+    return sum + Simd::multiply_add_pairs(a, b);
+  }
+};
+
+template <class Sum, int RowCount, int Width>
+XDNN_INLINE void store_sums(const Tile& tile, Index offset, Vector<Sum> (&sums)[RowCount][Width]) {
+  const bool accumulate = tile.accumulate;
+  Byte* const* rows = tile.c;
+  XDNN_UNROLL
+  for (int m = 0; m < RowCount; ++m) {
+    Byte* c = rows[m] + offset;
+    XDNN_UNROLL
+    for (int n = 0; n < Width; ++n) {
+      if (accumulate) sums[m][n] += load<Vector<Sum>>(c + n * kVectorBytes);
+      store(c + n * kVectorBytes, sums[m][n]);
+    }
+  }
+}
+
+// RowCount rows by Width vectors of one panel.
+template <class Arithmetic, int RowCount, int Width>
+[[gnu::noinline]] void outer_panel(const Tile& tile, const Byte* panel, Index c_offset) {
+  using Word = typename Arithmetic::Word;
+  using Sum = typename Arithmetic::Sum;
+  Vector<Sum> sums[RowCount][Width] = {};
+  const Byte* rows[RowCount];
+  XDNN_UNROLL
+  for (int m = 0; m < RowCount; ++m) rows[m] = tile.a[m];
+  const Index b_stride = tile.b_stride;
+  for (const Block* block = tile.blocks; block != tile.blocks + tile.block_count; ++block) {
+    const Byte* b = panel + block->b;
+    const Index end = block->a + block->depth * size_of(Arithmetic::kA);
+    Index k = block->a;
+    do {
+      Vector<Word> columns[Width];
+      XDNN_UNROLL
+      for (int n = 0; n < Width; ++n) columns[n] = load<Vector<Word>>(b + n * kVectorBytes);
+      XDNN_UNROLL
+      for (int m = 0; m < RowCount; ++m) {
+        const Vector<Word> a = splat(load<Word>(rows[m] + k));
+        XDNN_UNROLL
+        for (int n = 0; n < Width; ++n)
+          sums[m][n] = Arithmetic::add_product(sums[m][n], a, columns[n]);
+      }
+      b += b_stride;
+      k += sizeof(Word);
+    } while (k != end);
+  }
+  store_sums<Sum>(tile, c_offset, sums);
+}
+
+template <class Arithmetic, int MaxRows, int MaxWidth>
+void outer_tile(const Tile& tile) {
+  with_constant<MaxRows>(tile.runs, [&](auto rows) {
+    const Index vectors = ceil_div(tile.columns, kLanes<typename Arithmetic::Sum>);
+    const Byte* panel = tile.b;
+    Prefetcher prefetcher(tile, ceil_div(vectors, MaxWidth));
+    for (Index first = 0; first < vectors; first += MaxWidth, panel += tile.panel_stride) {
+      prefetcher.step();
+      with_constant<MaxWidth>(vectors - first, [&](auto width) {
+        outer_panel<Arithmetic, decltype(rows)::value, width()>(tile, panel, first * kVectorBytes);
+      });
+    }
+  });
+}
+
+template <int RowCount, int Columns>
+[[gnu::noinline]] void dot_panel(const Tile& tile, const Byte* panel, Index c_offset) {
+  Floats sums[RowCount][4] = {};
+  for (const Block* block = tile.blocks; block != tile.blocks + tile.block_count; ++block) {
+    const Byte* b = panel + block->b;
+    const Index end = block->a + block->depth * 4;
+    for (Index k = block->a; k != end; k += kVectorBytes, b += tile.b_stride) {
+      XDNN_UNROLL
+      for (int m = 0; m < RowCount; ++m) {
+        const Floats a = load<Floats>(tile.a[m] + k);
+        XDNN_UNROLL
+        for (int n = 0; n < Columns; ++n) sums[m][n] += a * load<Floats>(b + n * kVectorBytes);
+      }
+    }
+  }
+  XDNN_UNROLL
+  for (int m = 0; m < RowCount; ++m) {
+    const auto totals = sum_lanes<float>(sums[m]);
+    auto* c = reinterpret_cast<float*>(tile.c[m] + c_offset);
+    XDNN_UNROLL
+    for (int n = 0; n < Columns; ++n) c[n] = tile.accumulate ? c[n] + totals[n] : totals[n];
+  }
+}
+
+template <int MaxRows, int MaxColumns>
+void dot_tile(const Tile& tile) {
+  Prefetcher(tile, 1).step();
+  with_constant<MaxRows>(tile.runs, [&](auto rows) {
+    const Byte* panel = tile.b;
+    for (Index first = 0; first < tile.columns; first += MaxColumns, panel += tile.panel_stride) {
+      with_constant<MaxColumns>(tile.columns - first, [&](auto columns) {
+        dot_panel<decltype(rows)::value, columns()>(tile, panel, first * 4);
+      });
+    }
+  });
+}
+
+template <class Real, int RowCount, int Width>
+XDNN_INLINE void depthwise_columns(const Tile& tile, Index offset) {
+  using V = Vector<Real>;
+  V sums[RowCount][Width] = {};
+  const Byte* rows[RowCount];
+  XDNN_UNROLL
+  for (int m = 0; m < RowCount; ++m) rows[m] = tile.a[m] + offset;
+  const Byte* b = tile.b + offset;
+  for (const Block* block = tile.blocks; block != tile.blocks + tile.block_count; ++block) {
+    XDNN_UNROLL
+    for (int n = 0; n < Width; ++n) {
+      const V weights = load<V>(b + block->b + n * kVectorBytes);
+      XDNN_UNROLL
+      for (int m = 0; m < RowCount; ++m) {
+        sums[m][n] += load<V>(rows[m] + block->a + n * kVectorBytes) * weights;
+      }
+    }
+  }
+  store_sums<Real>(tile, offset, sums);
+}
+
+template <class Real, int MaxRows>
+[[gnu::flatten, gnu::noinline]] void depthwise_tile(const Tile& tile) {
+  with_constant<MaxRows>(tile.runs, [&](auto rows) {
+    // Few rows need more columns to hide the latency of a multiply-add.
+    constexpr int kWidth = rows() <= 3 ? 4 : 2;
+    const Index bytes = round_up(tile.columns * sizeof(Real), kVectorBytes);
+    Prefetcher prefetcher(tile, bytes / (kWidth * kVectorBytes) + 1);
+    prefetcher.step();
+    Index offset = 0;
+    for (; offset + kWidth * kVectorBytes <= bytes; offset += kWidth * kVectorBytes) {
+      depthwise_columns<Real, rows(), kWidth>(tile, offset);
+      prefetcher.step();
+    }
+    for (; offset < bytes; offset += kVectorBytes) depthwise_columns<Real, rows(), 1>(tile, offset);
+  });
+}
+
+template <class Arithmetic, int RowCount, int Width>
+constexpr Microkernel outer_kernel(const char* name) {
+  constexpr Index kStep = kLanes<typename Arithmetic::Sum>;
+  return {.name = name,
+          .form = Form::kOuter,
+          .a_type = Arithmetic::kA,
+          .b_type = Arithmetic::kB,
+          .sum_type = Arithmetic::kSum,
+          .rows = RowCount,
+          .columns = Width * kStep,
+          .column_step = kStep,
+          .run = outer_tile<Arithmetic, RowCount, Width>,
+          .depth_pack = Arithmetic::kPack,
+          .depth_step = Arithmetic::kPack};
+}
+
+// The tile that fills the registers, and a taller one for fewer columns.
+constexpr int kWideVectors = kRegisters / 8, kNarrowVectors = kWideVectors - 1;
+
+template <class Arithmetic, int RowCount = 6>
+constexpr Microkernel wide_kernel(const char* name) {
+  return outer_kernel<Arithmetic, RowCount, kWideVectors>(name);
+}
+
+template <class Arithmetic>
+constexpr Microkernel narrow_kernel(const char* name) {
+  return outer_kernel<Arithmetic, 8, kNarrowVectors>(name);
+}
+
+constexpr Microkernel dot_kernel(const char* name) {
+  constexpr int kRows = kRegisters == 32 ? 6 : 4, kColumns = kRegisters == 32 ? 4 : 3;
+  return {.name = name,
+          .form = Form::kDot,
+          .a_type = DType::kF32,
+          .b_type = DType::kF32,
+          .sum_type = DType::kF32,
+          .rows = kRows,
+          .columns = kColumns,
+          .column_step = 1,
+          .run = dot_tile<kRows, kColumns>,
+          .depth_pack = kLanes<float>,
+          .depth_step = kLanes<float>};
+}
+
+template <class Arithmetic>
+constexpr Microkernel depthwise_kernel(const char* name) {
+  using Real = typename Arithmetic::Sum;
+  return {.name = name,
+          .form = Form::kDepthwise,
+          .a_type = Arithmetic::kA,
+          .b_type = Arithmetic::kB,
+          .sum_type = Arithmetic::kSum,
+          .rows = 6,
+          .columns = 2 * kLanes<Real>,
+          .column_step = kLanes<Real>,
+          .run = depthwise_tile<Real, 6>};
+}
+
+}  // namespace
+}  // namespace xdnn::cpu

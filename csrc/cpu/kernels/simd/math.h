@@ -1,0 +1,144 @@
+// Elementary functions on vectors, as common/post_ops.h wants them. Subnormal numbers count as zero
+// only if the thread's floating-point mode says so, which XLA sets.
+#pragma once
+
+#include "cpu/kernels/simd/numbers.h"
+
+namespace xdnn::cpu {
+namespace {
+
+template <class Real>
+struct Math;
+
+template <>
+struct Math<float> {
+  using Real = float;
+  using Value = Floats;
+
+  static constexpr float kInfinity = __builtin_inff(), kNan = __builtin_nanf("");
+  // ln 2 in two parts; a multiple of the first is exact.
+  static constexpr float kLn2High = 0x1.62e4p-1f, kLn2Low = 0x1.7f7d1cp-20f;
+
+  // Coefficients from the highest power down.
+  template <class... Lower>
+  static XDNN_INLINE Value polynomial(Value x, float highest, Lower... lower) {
+    Value sum = splat(highest);
+    ((sum = sum * x + float(lower)), ...);
+    return sum;
+  }
+
+  static XDNN_INLINE Value abs(Value x) { return Value(Words(x) & 0x7fffffff); }
+  static XDNN_INLINE Value with_sign_of(Value x, Value sign) {
+    return Value(Words(x) | (Words(sign) & 0x80000000));
+  }
+  static XDNN_INLINE Value round(Value x) {
+    return with_sign_of(round_to_integer<float>(abs(x)), x);
+  }
+
+  static XDNN_INLINE Value sqrt(Value x) {
+    for (int lane = 0; lane < kLanes<float>; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+    return x;
+  }
+
+  // With x = n ln 2 + r, returns e^r - 1.
+  static XDNN_INLINE Value reduce(Value x, Ints& n) {
+    const Value shift = splat(0x1.8p23f), shifted = x * 1.44269504f + shift;
+    const Value whole = shifted - shift;
+    n = Ints(Words(shifted) - Words(shift));
+    const Value r = (x - whole * kLn2High) - whole * kLn2Low;
+    return r + r * r * polynomial(r, 1.f / 5040, 1. / 720, 1. / 120, 1. / 24, 1. / 6, 1. / 2);
+  }
+
+  static XDNN_INLINE Value power_of_two(Ints n) { return Value((Words(n) + 127) << 23); }
+
+  static XDNN_INLINE Value clamp(Value x, float low, float high) {
+    x = splat(low) > x ? splat(low) : x;
+    return splat(high) < x ? splat(high) : x;
+  }
+
+  static XDNN_INLINE Value exp(Value x) {
+    Ints n;
+    const Value mantissa = 1 + reduce(clamp(x, -104, 89), n);
+    // In two factors, so that the result overflows and underflows where it should.
+    return mantissa * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
+  }
+
+  // For x up to 88.
+  static XDNN_INLINE Value expm1(Value x) {
+    Ints n;
+    const Value fraction = reduce(clamp(x, -30, 88), n), scale = power_of_two(n);
+    return scale * fraction + (scale - 1);
+  }
+
+  static XDNN_INLINE Value log(Value x) {
+    // x = 2^n m with m around 1, and ln m = 2 atanh(s). Only a normal number's bits show n.
+    const Ints tiny = x < 0x1p-126f;
+    const Words bits = Words(tiny ? x * 0x1p23f : x);
+    const Ints n = Ints(bits - Words(splat(0.70710678f))) >> 23;
+    const Value m = Value(bits - (Words(n) << 23)),
+                whole = __builtin_convertvector(n - (tiny & 23), Value);
+    const Value s = (m - 1) / (m + 1), square = s * s;
+    const Value series = s * square * polynomial(square, 2.f / 9, 2. / 7, 2. / 5, 2. / 3);
+    const Value finite = whole * kLn2High + (2 * s + (series + whole * kLn2Low));
+    const Value special = x < 0 ? splat(kNan) : x == 0 ? splat(-kInfinity) : x;
+    return ((x > 0) & (x < kInfinity)) ? finite : special;
+  }
+
+  // For x from 0 to 1. The second term restores what the sum lost.
+  static XDNN_INLINE Value log1p(Value x) {
+    const Value sum = 1 + x;
+    return log(sum) + (x - (sum - 1)) / sum;
+  }
+
+  static XDNN_INLINE Value tanh(Value x) {
+    const Value e = expm1(clamp(2 * abs(x), 0, 40));
+    return with_sign_of(e / (e + 2), x);
+  }
+
+  // erfc(z) e^(z z) / t is smooth in t = 2 / (2 + z); the polynomial is a least-squares fit of it.
+  static XDNN_INLINE Value erfc(Value x) {
+    const Value z = abs(x), t = 2 / (2 + z);
+    const Value tail = t * exp(-z * z) *
+                       polynomial(2 * t - 1, 2.08284496e-05f, -0.000259256973, 0.000362444706,
+                                  0.00151728798, -0.00321598774, -0.0107503895, 0.0182175316,
+                                  0.139735678, 0.343580486, 0.510791358);
+    return x < 0 ? 2 - tail : tail;
+  }
+
+  static XDNN_INLINE Value pow(Value x, Value y) {
+    const Value one = splat(1.f), size = abs(x);
+    const Value magnitude = ((y == 0) | (size == 1)) ? one : exp(y * log(size));
+    const Ints whole = round(y) == y, odd = whole & (round(y * 0.5f) != y * 0.5f);
+    const Value general = ((x < 0) & (size < kInfinity) & ~whole) ? splat(kNan)
+                          : odd                                   ? with_sign_of(magnitude, x)
+                                                                  : magnitude;
+    return y == 1 ? x : y == 2 ? x * x : general;
+  }
+};
+
+// f64 is for checking results, so it takes the C library's functions one lane at a time.
+template <>
+struct Math<double> {
+  using Real = double;
+  using Value = Vector<double>;
+
+#define XDNN_BY_LANE(name, expression)                                        \
+  static Value name(Value x, [[maybe_unused]] Value y = Value{}) {            \
+    for (int lane = 0; lane < kLanes<double>; ++lane) x[lane] = (expression); \
+    return x;                                                                 \
+  }
+  XDNN_BY_LANE(abs, __builtin_fabs(x[lane]))
+  XDNN_BY_LANE(round, __builtin_nearbyint(x[lane]))
+  XDNN_BY_LANE(sqrt, __builtin_sqrt(x[lane]))
+  XDNN_BY_LANE(exp, __builtin_exp(x[lane]))
+  XDNN_BY_LANE(expm1, __builtin_expm1(x[lane]))
+  XDNN_BY_LANE(log, __builtin_log(x[lane]))
+  XDNN_BY_LANE(log1p, __builtin_log1p(x[lane]))
+  XDNN_BY_LANE(tanh, __builtin_tanh(x[lane]))
+  XDNN_BY_LANE(erfc, __builtin_erfc(x[lane]))
+  XDNN_BY_LANE(pow, __builtin_pow(x[lane], y[lane]))
+#undef XDNN_BY_LANE
+};
+
+}  // namespace
+}  // namespace xdnn::cpu

@@ -1,0 +1,42 @@
+// The kernels that need only plain vectors. Like the other two sources in this folder, it is
+// compiled once for each width of vectors, with XDNN_ISA as the instruction set's name.
+#include "cpu/kernels/epilogue/epilogue.h"
+#include "cpu/kernels/gemm/register_tiles.h"
+#include "cpu/kernels/matvec/matvec.h"
+#include "cpu/kernels/pack.h"
+
+namespace xdnn::cpu {
+namespace {
+
+constexpr Routines kRoutines = {kVectorBytes, convert, transpose, interleave,
+                                gather_panel, matvec,  finish};
+
+// Without a fused multiply-add the product needs a register, so 16 of them hold one row less.
+constexpr int kUnfusedRows = kRegisters == 32 ? 6 : 5;
+
+constexpr Microkernel kMicrokernels[] = {
+    wide_kernel<F32Arithmetic, kVectorBytes == 16 ? kUnfusedRows : 6>("f32"),
+    narrow_kernel<F32Arithmetic>("f32 narrow"),
+    dot_kernel("f32 dot"),
+    depthwise_kernel<F32Arithmetic>("f32 depthwise"),
+    wide_kernel<F64Arithmetic, kUnfusedRows>("f64"),
+    depthwise_kernel<F64Arithmetic>("f64 depthwise"),
+    wide_kernel<I16Arithmetic, kUnfusedRows>("int16"),
+    narrow_kernel<I16Arithmetic>("int16 narrow"),
+};
+
+}  // namespace
+
+namespace XDNN_ISA {
+
+extern const KernelSet kGroupedKernels;
+FindTransforms find_transforms;
+
+extern const KernelSet kKernels = {.microkernels = kMicrokernels,
+                                   .microkernel_count = sizeof kMicrokernels / sizeof(Microkernel),
+                                   .routines = &kRoutines,
+                                   .grouped = &kGroupedKernels,
+                                   .transforms = find_transforms};
+
+}  // namespace XDNN_ISA
+}  // namespace xdnn::cpu

@@ -1,0 +1,127 @@
+#include "cpu/matmul/matrices.h"
+
+#include <algorithm>
+
+#include "cpu/gemm/output.h"
+
+namespace xdnn::cpu {
+namespace {
+
+constexpr int kAbsent = MatmulAxis::kAbsent;
+
+Matmul with_columns_on_the_right(Matmul problem) {
+  int last = problem.result.rank() - 1;
+  while (last >= 0 && problem.axes[last].size == 1) --last;
+  if (last >= 0 && problem.axes[last].rhs == kAbsent) {
+    std::swap(problem.lhs, problem.rhs);
+    std::swap(problem.lhs_zero, problem.rhs_zero);
+    for (MatmulAxis& axis : problem.axes) std::swap(axis.lhs, axis.rhs);
+  }
+  return problem;
+}
+
+}  // namespace
+
+bool Matrices::Axis::absorb(const Axis& outer) {
+  if (outer.size == 1) return true;
+  if (size == 1) strides = outer.strides;
+  for (int role = 0; role < kRoles; ++role) {
+    if (outer.strides[role] != strides[role] * size) return false;
+  }
+  size *= outer.size;
+  return true;
+}
+
+Matrices::Axis Matrices::strided(const MatmulAxis& axis) const {
+  const auto stride = [](const Array& array, int index) {
+    return index == kAbsent ? 0 : array.stride(index);
+  };
+  return {axis.size,
+          {stride(problem.lhs, axis.lhs), stride(problem.rhs, axis.rhs),
+           stride(problem.lhs_zero, axis.lhs), stride(problem.rhs_zero, axis.rhs),
+           stride(problem.result, axis.result)}};
+}
+
+void Matrices::append_outer(std::vector<Axis>& axes, const Axis& outer) {
+  if (axes.empty() || !axes.back().absorb(outer)) axes.push_back(outer);
+}
+
+Matrices::Axis Matrices::take_largest(std::vector<Axis>& axes) {
+  if (axes.empty()) return {};
+  const auto largest =
+      std::max_element(axes.begin(), axes.end(), [](auto& a, auto& b) { return a.size < b.size; });
+  const Axis axis = *largest;
+  axes.erase(largest);
+  return axis;
+}
+
+// `axes` run from the innermost outward.
+Index Matrices::flatten(const std::vector<Axis>& axes, Offsets& offsets) {
+  std::vector<Index> shape;
+  for (auto axis = axes.rbegin(); axis != axes.rend(); ++axis) shape.push_back(axis->size);
+  const int rank = int(shape.size());
+  for (int role = 0; role < kRoles; ++role) {
+    offsets[role] =
+        IndexMap(shape, 0, rank, [&](int i) { return axes[rank - 1 - i].strides[role]; });
+  }
+  return Array{.shape = shape}.elements();
+}
+
+Matrices::Matrices(const Matmul& original) : problem(with_columns_on_the_right(original)) {
+  const int rank = problem.result.rank();
+  for (column_axis = rank; column_axis > 0; --column_axis) {
+    const MatmulAxis& axis = problem.axes[column_axis - 1];
+    const bool fits = axis.size == 1 ||
+                      (axis.lhs == kAbsent && Output::can_merge_columns(problem, column_axis - 1));
+    if (!fits || !column_.absorb(strided(axis))) break;
+  }
+
+  // Further row axes come first among the batch axes, since their products share B.
+  std::vector<Axis> row_axes, batch_axes, summed_axes;
+  for (int i = column_axis - 1; i >= 0; --i) {
+    append_outer(problem.axes[i].rhs == kAbsent ? row_axes : batch_axes, strided(problem.axes[i]));
+  }
+  row_ = take_largest(row_axes);
+  batch_axes.insert(batch_axes.begin(), row_axes.begin(), row_axes.end());
+  batches = flatten(batch_axes, batch_offsets_);
+
+  if (problem.lhs.elements() == 0) {
+    depth_.size = 0;
+  } else {
+    for (int i = int(problem.axes.size()) - 1; i >= rank; --i)
+      append_outer(summed_axes, strided(problem.axes[i]));
+    depth_ = take_largest(summed_axes);
+  }
+  terms = flatten(summed_axes, term_offsets_);
+  rows = row_.size, depth = depth_.size, columns = column_.size;
+}
+
+Matrix Matrices::operand(Role role, Index batch, Index term, const Axis& row,
+                         const Axis& column) const {
+  const Array& values = role == kLhs ? problem.lhs : problem.rhs;
+  const auto* zero = reinterpret_cast<const std::int32_t*>(
+      (role == kLhs ? problem.lhs_zero : problem.rhs_zero).data);
+  const Role zero_role = role == kLhs ? kLhsZero : kRhsZero;
+  return {values.data +
+              (batch_offsets_[role](batch) + term_offsets_[role](term)) * size_of(values.type),
+          values.type,
+          row.strides[role],
+          column.strides[role],
+          zero ? zero + batch_offsets_[zero_role](batch) : nullptr,
+          row.strides[zero_role],
+          column.strides[zero_role]};
+}
+
+Matrix Matrices::a(Index batch, Index term) const {
+  return operand(kLhs, batch, term, row_, depth_);
+}
+
+Matrix Matrices::b(Index batch, Index term) const {
+  return operand(kRhs, batch, term, depth_, column_);
+}
+
+Index Matrices::result_row(Index batch, Index row) const {
+  return (batch_offsets_[kResult](batch) + row * row_.strides[kResult]) / columns;
+}
+
+}  // namespace xdnn::cpu

@@ -1,0 +1,49 @@
+// A contraction over labelled axes, seen as a batch of strided matrix products.
+#pragma once
+
+#include "common/problem.h"
+#include "cpu/kernels/contracts/views.h"
+#include "cpu/runtime/index_map.h"
+
+namespace xdnn::cpu {
+
+class Matrices {
+ public:
+  // The operands change sides if the result's last axis belongs to the left one.
+  explicit Matrices(const Matmul& original);
+
+  // A is rows by depth, and B depth by columns. Summed axes that do not merge into one depth make
+  // several `terms`, whose products are added.
+  Matrix a(Index batch, Index term) const;
+  Matrix b(Index batch, Index term) const;
+  // In the result seen as a matrix with these columns.
+  Index result_row(Index batch, Index row) const;
+
+  Matmul problem;
+  int column_axis;
+  Index batches, terms, rows, depth, columns;
+
+ private:
+  enum Role { kLhs, kRhs, kLhsZero, kRhsZero, kResult, kRoles };
+
+  struct Axis {
+    Index size = 1;
+    std::array<Index, kRoles> strides = {};
+
+    // Takes in the next outer axis if it continues this one in every array.
+    bool absorb(const Axis& outer);
+  };
+
+  using Offsets = std::array<IndexMap, kRoles>;
+
+  Axis strided(const MatmulAxis& axis) const;
+  static void append_outer(std::vector<Axis>& axes, const Axis& outer);
+  static Axis take_largest(std::vector<Axis>& axes);
+  static Index flatten(const std::vector<Axis>& axes, Offsets& offsets);
+  Matrix operand(Role role, Index batch, Index term, const Axis& row, const Axis& column) const;
+
+  Axis row_, depth_, column_;
+  Offsets batch_offsets_, term_offsets_;
+};
+
+}  // namespace xdnn::cpu

@@ -1,0 +1,72 @@
+// Flat indices that run over several axes: their offsets, and their digits.
+#pragma once
+
+#include <vector>
+
+#include "common/problem.h"
+#include "common/step_operand.h"
+
+namespace xdnn::cpu {
+
+class IndexMap {
+ public:
+  IndexMap() = default;
+
+  // Over the axes [first, end) of `shape`; `stride(axis)` gives their strides.
+  template <class Stride>
+  IndexMap(const std::vector<Index>& shape, int first, int end, Stride stride)
+      : axes_(row_axes(shape, first, end, stride)) {}
+
+  // For an array that broadcasts along the first `end` axes of `shape`.
+  IndexMap(const std::vector<Index>& shape, int end, const Array& array)
+      : IndexMap(shape, 0, end, [&](int axis) { return array.stride(axis); }) {}
+
+  Index operator()(Index index) const { return view(nullptr, DType::kF32, 0).row_offset(index); }
+
+  // Whether the offset is a multiple of the index.
+  bool is_linear() const { return axes_.empty() || (axes_[0].divisor == 1 && axes_[0].size == 0); }
+
+  StepOperand view(const Byte* data, DType type, Index column_stride) const {
+    return {data, axes_.data(), column_stride, int(axes_.size()), type};
+  }
+
+ private:
+  std::vector<RowAxis> axes_;
+};
+
+struct Interval {
+  Index first, end;
+
+  Index size() const { return end - first; }
+  bool operator==(const Interval&) const = default;
+};
+
+// One of `parts` even shares.
+inline Interval share(Interval all, Index part, Index parts) {
+  return {all.first + all.size() * part / parts, all.first + all.size() * (part + 1) / parts};
+}
+
+// Splits a flat index into digits, the fastest first.
+class Digits {
+ public:
+  explicit Digits(Index value) : rest_(value) {}
+
+  Index take(Index base) {
+    const Index digit = rest_ % base;
+    rest_ /= base;
+    return digit;
+  }
+
+  Index rest() const { return rest_; }
+
+ private:
+  Index rest_;
+};
+
+// Takes the digit that says which block of `size`, out of `total`, is meant.
+inline Interval take_block(Digits& digits, Index total, Index size) {
+  const Index first = digits.take(ceil_div(total, size)) * size;
+  return {first, smaller(first + size, total)};
+}
+
+}  // namespace xdnn::cpu

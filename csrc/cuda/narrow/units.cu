@@ -1,0 +1,223 @@
+#include "cuda/narrow/units.h"
+
+#include <numeric>
+#include <utility>
+
+#include "gpu/device/epilogue.h"
+
+namespace xdnn::cuda {
+namespace {
+
+// A thread writes one chunk. A block stays within one image, where an index has 32 bits.
+template <class T>
+struct Fold {
+  static constexpr int kThreads = 256, kCount = kChunkBytes / sizeof(T);
+  Folding folding;
+  const T* source;
+  Pack<T, kCount>* target;
+  Divisor32 chunks, blocks, run;  // `run`: what the last axis adds to a pixel lies together.
+  int tasks;
+
+  XDNN_DEVICE void operator()(Item item) const {
+    int image = int(item.group());
+    const int task = blocks.take(image) * kThreads + item.thread();
+    if (task >= tasks) return;
+    const auto& [size, folded_size, factor, shift, channels, folded_channels, images] = folding;
+    const unsigned width = size[2].value * channels.value;
+    const T* const first = source + Index{image} * (size[0].value * size[1].value * width);
+    int pixel = task, line = chunks.take(pixel) * kCount;
+    Pack<T, kCount> values;
+    if (folding.has_factors()) {
+      int element = run.take(line);
+      const int w = folded_size[2].take(pixel) * run.value - shift[2] * channels.value;
+      const int h = folded_size[1].take(pixel) * factor[1].value - shift[1];
+      const int d = pixel * factor[0].value - shift[0];
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        int plane = line;
+        const unsigned y = h + factor[1].take(plane), z = d + plane, x = w + element;
+        const bool inside = x < width && y < unsigned(size[1].value) &&
+                            z < unsigned(size[0].value) && plane < factor[0].value;
+        values[i] = inside ? first[(z * size[1].value + y) * width + x] : T{};
+        if (++element == run.value) element = 0, ++line;
+      }
+    } else {
+      const T* const own = first + pixel * channels.value + line;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) values[i] = line + i < channels.value ? own[i] : T{};
+    }
+    target[Index{image} * tasks + task] = values;
+  }
+};
+
+// A thread finishes up to four channels of a pixel. T is the type of the sums.
+template <class T, bool kPlain>
+struct Unfold {
+  static constexpr int kThreads = 256, kResident = kPlain ? 5 : 2;
+  Folding folding;
+  const T* sums;
+  Divisor32 quads, blocks;
+  int tasks;
+  Epilogue epilogue;
+  Direct direct;
+
+  XDNN_DEVICE void operator()(Item item) const {
+    int image = int(item.group());
+    int pixel = blocks.take(image) * kThreads + item.thread();
+    if (pixel >= tasks) return;
+    const auto& [size, folded_size, factor, shift, channels, folded_channels, images] = folding;
+    const int column = 4 * quads.take(pixel), count = min(4, channels.value - column);
+    const Index row = Index{image} * (size[0].value * size[1].value * size[2].value) + pixel;
+    const T* own = sums + row * folded_channels + column;
+    if (folding.has_factors()) {
+      int offset = column, place_stride = channels.value, stride = folded_channels;
+#pragma unroll
+      for (int i = kSpatialAxes - 1; i >= 0; --i) {
+        int position = size[i].take(pixel) + shift[i];
+        offset += factor[i].take(position) * place_stride;
+        offset += position * stride;
+        place_stride *= factor[i].value, stride *= folded_size[i].value;
+      }
+      own = sums + Index{image} * stride + offset;
+    }
+    Float4 v = {};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i < count) v[i] = widen(own[i]);
+    }
+    if (!is_finite((v[0] + v[1]) + (v[2] + v[3]))) {
+#pragma unroll 1
+      for (int i = 0; i < 4; ++i)
+        v = {v[1], v[2], v[3], is_finite(v[0]) ? v[0] : direct.sum(row, column + i)};
+    }
+    if constexpr (kPlain) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (i < count)
+          reinterpret_cast<T*>(epilogue.result)[row * channels.value + column + i] =
+              narrow<T>(v[i]);
+      }
+    } else {
+      epilogue.store4(row, column, v, count);
+    }
+  }
+};
+
+Folding make_folding(const Convolution& problem, bool is_x, Shape factors) {
+  Folding folding = {};
+  for (int i = 0; i < kSpatialAxes; ++i) {
+    const SpatialAxis& axis = problem.axes[i];
+    const Index size = is_x ? axis.input : axis.output, factor = factors[i];
+    const Index shift = is_x ? axis.padding - floor_div(axis.padding, factor) * factor : 0;
+    folding.size[i] = size, folding.folded_size[i] = ceil_div(size + shift, factor);
+    folding.factor[i] = factor, folding.shift[i] = int(shift);
+  }
+  folding.channels = problem.groups * (is_x ? problem.channels : problem.features);
+  folding.folded_channels = int(
+      round_up(volume(factors) * folding.channels.value, kChunkBytes / size_of(problem.lhs.type)));
+  folding.images = problem.batch;
+  return folding;
+}
+
+// The factors of x, and that of y along the last axis.
+std::pair<Shape, Index> choose_factors(const Convolution& problem) {
+  constexpr Index kMostFoldedChannels = 64;
+  const Index channels = problem.groups * problem.channels;
+  Shape factors;
+  bool folds = channels < kFragment;
+  for (int i = 0; i < kSpatialAxes; ++i) {
+    factors[i] = problem.axes[i].stride;
+    folds &= factors[i] == 1 || problem.axes[i].dilation == 1;
+  }
+  if (!folds || volume(factors) * channels > kMostFoldedChannels) return {{1, 1, 1}, 1};
+  const SpatialAxis& last = problem.axes.back();
+  const Index widest = larger(volume(factors) * channels, problem.groups * problem.features);
+  // Each place of a folded y meets the taps in another order, so equal windows give unequal bits.
+  const bool folds_y = last.dilation == 1 && (problem.fast_math || problem.pass == Pass::kWeights);
+  Index copies = folds_y ? smaller(larger(kFragment / widest, 1), last.output) : 1;
+  // Zeros past the end of y would spread a NaN of x to other taps of a weight gradient.
+  while (problem.pass == Pass::kWeights && last.output % copies != 0) --copies;
+  factors.back() *= copies;
+  return {factors, copies};
+}
+
+}  // namespace
+
+Images Folding::read(const Array& array, Stream& stream) const {
+  if (is_identity()) return {array.data, folded_channels, array.type};
+  const Index bytes = folded_elements() * size_of(array.type), tasks = bytes / kChunkBytes / images;
+  const Images copy(stream.scratch<Byte>(bytes), folded_channels, array.type);
+  const auto launch = [&]<class T>(T) {
+    const Index blocks = ceil_div(tasks, Fold<T>::kThreads);
+    auto* target = reinterpret_cast<Pack<T, Fold<T>::kCount>*>(const_cast<Byte*>(copy.data));
+    stream.launch(Fold<T>{*this, reinterpret_cast<const T*>(array.data), target, copy.pixel_chunks,
+                          blocks, Index{factor[2].value} * channels.value, int(tasks)},
+                  blocks * images);
+  };
+  array.type == DType::kF32 ? launch(std::uint32_t{}) : launch(std::uint16_t{});
+  return copy;
+}
+
+void Folding::unfold(const Convolution& problem, const Array& sums, Stream& stream) const {
+  const Epilogue epilogue = prepare_epilogue(problem, stream);
+  const Index quads = ceil_div(channels.value, 4);
+  const Index tasks = quads * size[0].value * size[1].value * size[2].value;
+  const auto launch = [&]<class T, bool kPlain>(T, std::bool_constant<kPlain>) {
+    const Index blocks = ceil_div(tasks, Unfold<T, kPlain>::kThreads);
+    stream.launch(Unfold<T, kPlain>{*this, reinterpret_cast<const T*>(sums.data), quads, blocks,
+                                    int(tasks), epilogue, Direct(problem)},
+                  blocks * images);
+  };
+  if (epilogue.is_plain(sums.type))
+    with_float(sums.type, [&](auto x) { launch(x, std::true_type{}); });
+  else
+    launch(float{}, std::false_type{});
+}
+
+std::optional<Arrangement> arrange(const Convolution& problem) {
+  constexpr Index kMostSourceBytes = 512;
+  const DType type = problem.lhs.type;
+  if (type == DType::kF32 && problem.highest_precision) return {};
+  const auto [factors, copies] = choose_factors(problem);
+  const Folding x = make_folding(problem, true, factors),
+                y = make_folding(problem, false, {1, 1, copies});
+
+  const Index to_fill =
+      kFragment / std::gcd(std::gcd(problem.channels, problem.features), kFragment);
+  const Index joined = x.has_factors() ? problem.groups : smaller(to_fill, problem.groups);
+  Units units = {.count = int(ceil_div(problem.groups, joined)),
+                 .channels = int(round_up(volume(factors) * joined * problem.channels, kFragment)),
+                 .features = int(round_up(copies * joined * problem.features, kFragment)),
+                 .groups_each = int(joined),
+                 .groups = int(problem.groups),
+                 .place_channels = joined * problem.channels,
+                 .place_features = joined * problem.features,
+                 .group_channels = problem.channels,
+                 .group_features = problem.features,
+                 .copies = int(copies),
+                 .copy_step = int(problem.axes.back().stride)};
+  Convolution folded;
+  folded.pass = problem.pass, folded.batch = problem.batch;
+  for (int i = 0; i < kSpatialAxes; ++i) {
+    const SpatialAxis& axis = problem.axes[i];
+    const Index reach = axis.kernel + (y.factor[i].value - 1) * axis.stride;
+    folded.axes[i] = {x.folded_size[i].value, ceil_div(reach, factors[i]),
+                      y.folded_size[i].value, ceil_div(axis.stride, factors[i]),
+                      axis.dilation,          floor_div(axis.padding, factors[i])};
+    units.factor[i] = factors[i], units.kernel[i] = folded.axes[i].kernel;
+    units.plain_kernel[i] = int(axis.kernel);
+  }
+  const Index source_channels = problem.pass == Pass::kData ? units.features : units.channels;
+  const double weights = double(units.count) * units.taps() * units.channels * units.features;
+  // Filling up a pixel's chunk can multiply an array's size by 8, which only a small one may
+  // afford.
+  const Index copied = (x.folded_elements() + y.folded_elements()) * size_of(type);
+  const Index own = problem.lhs.bytes() + problem.rhs.bytes() + problem.result.bytes();
+  if (copied > larger(2 * own, Index{1} << 29)) return {};
+  if (source_channels * size_of(type) > kMostSourceBytes || weights >= 0x1p26 ||
+      larger(x.folded_elements(), y.folded_elements()) / problem.batch > INT32_MAX)
+    return {};
+  return Arrangement{units, x, y, Tiling(folded)};
+}
+
+}  // namespace xdnn::cuda

@@ -1,0 +1,103 @@
+// How the tuned kernels finish their sums. The common steps run on all of a thread's values at
+// once, in registers. For any other chain a kernel writes f32 sums, and gpu::finish does the rest.
+#pragma once
+
+#include <functional>
+
+#include "common/problem.h"
+#include "cuda/shared/quads.h"
+
+namespace xdnn::cuda {
+
+// X(op): the steps that a kernel has inline, without an operand and with one.
+#define XDNN_INLINE_ACTIVATIONS(X) X(kRelu) X(kRelu6) X(kSilu) X(kGelu) X(kHardSwish)
+#define XDNN_INLINE_BINARIES(X) X(kAdd) X(kMul) X(kLeakyRelu)
+
+struct QuickMath : Math {
+  static XDNN_INLINE float exp(float x) { return exp2f(x * 1.442695041f); }
+};
+
+// One value for each column or one for all, in f32 or the factors' type.
+struct ColumnValues {
+  const Byte* data;
+  bool wide, shared;
+
+  template <class T>
+  XDNN_DEVICE Float4 at(int column) const {
+    if (!shared)
+      return wide ? read_quad<float>(data + 4 * column) : read_quad<T>(data + sizeof(T) * column);
+    const float v =
+        wide ? *reinterpret_cast<const float*>(data) : widen(*reinterpret_cast<const T*>(data));
+    return {v, v, v, v};
+  }
+};
+
+struct InlineStep {
+  Op op;
+  ColumnValues operand;  // Of kSum, the scale; without data, 1.
+  const Byte* residual;  // Of kSum: laid out like the result.
+};
+
+struct InlineEpilogue {
+  static constexpr int kMostSteps = 6;
+  Byte* result;  // In the factors' type, or null.
+  float* sums;   // Before the steps, or null.
+  int columns, step_count;
+  InlineStep steps[kMostSteps];
+
+  // `v` holds `kWidth` neighbouring quads of each of several rows, from `column` on. Row i is
+  // `first_row + row(i)`, or none if `row(i)` is negative.
+  template <class T, int kWidth, int kCount, class Row>
+  XDNN_DEVICE void finish(Float4 (&v)[kCount], Index first_row, int column, Row row) const {
+    const Index first = first_row * columns + column;
+    const auto write = [&](auto* array) {
+      auto* const corner = pinned(array + first);
+#pragma unroll
+      for (int i = 0; i < kCount; i += kWidth) {
+        const int own = row(i / kWidth);
+        if (own >= 0) write_quads<kWidth>(corner + unsigned(own * columns), v + i);
+      }
+    };
+    if (sums) write(sums);
+#pragma unroll 1
+    for (int s = 0; s < step_count; ++s) {
+      const InlineStep& step = steps[s];
+      const int own = pinned(column);
+      Float4 a[kWidth];
+#pragma unroll
+      for (int j = 0; j < kWidth; ++j)
+        a[j] = step.operand.data ? step.operand.at<T>(own + 4 * j) : Float4{1, 1, 1, 1};
+      const auto apply = [&](Op op) {
+#pragma unroll
+        for (int i = 0; i < 4 * kCount; ++i)
+          v[i / 4][i % 4] = apply_op<QuickMath>(op, v[i / 4][i % 4], a[i / 4 % kWidth][i % 4], 0.f);
+      };
+      switch (step.op) {
+#define XDNN_CASE(op) \
+  case Op::op:        \
+    apply(Op::op);    \
+    break;
+        XDNN_INLINE_ACTIVATIONS(XDNN_CASE)
+        XDNN_INLINE_BINARIES(XDNN_CASE)
+#undef XDNN_CASE
+        default:
+          const T* const corner = pinned(reinterpret_cast<const T*>(step.residual) + first);
+          const int pitch = pinned(columns);
+          // A missing row reads the first one instead, so that no branch separates the loads.
+#pragma unroll
+          for (int i = 0; i < kCount; ++i) {
+            const T* const quad =
+                corner + unsigned(max(pinned(row(i / kWidth)), 0) * pitch) + i % kWidth * 4;
+            add_product(v[i], read_quad<T>(reinterpret_cast<const Byte*>(quad)), a[i % kWidth]);
+          }
+      }
+    }
+    if (result) write(reinterpret_cast<T*>(result));
+  }
+};
+
+// Calls `launch`, and then enqueues whatever is left of the problem's epilogue.
+void with_output(const Contraction& problem, Stream& stream,
+                 const std::function<void(const InlineEpilogue&)>& launch);
+
+}  // namespace xdnn::cuda

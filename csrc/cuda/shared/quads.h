@@ -1,0 +1,98 @@
+// Four neighbouring channels, in the fewest instructions.
+#pragma once
+
+#include <type_traits>
+
+#include "gpu/device/numbers.h"
+
+namespace xdnn::cuda {
+
+using namespace gpu;
+
+template <int kValue>
+using Constant = std::integral_constant<int, kValue>;
+
+// The same value, which the compiler must now compute here: it can neither hoist what depends on
+// it out of a loop, where that would cost registers, nor recompute it at each use.
+XDNN_DEVICE int pinned(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+template <class T>
+XDNN_DEVICE T* pinned(T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
+// Two 16-bit floats in a word.
+template <class T>
+XDNN_DEVICE float2 widen_pair(unsigned word) {
+  if constexpr (std::is_same_v<T, BFloat16>)
+    return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
+  else
+    return __half22float2(reinterpret_cast<const __half2&>(word));
+}
+
+template <class T>
+XDNN_DEVICE unsigned narrow_pair(float low, float high) {
+  unsigned word;
+  if constexpr (std::is_same_v<T, BFloat16>)
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  else
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
+template <class T>
+XDNN_DEVICE Float4 read_quad(const Byte* source) {
+  if constexpr (std::is_same_v<T, float>) {
+    const auto v = *reinterpret_cast<const float4*>(source);
+    return {v.x, v.y, v.z, v.w};
+  } else {
+    const auto words = *reinterpret_cast<const uint2*>(source);
+    const float2 low = widen_pair<T>(words.x), high = widen_pair<T>(words.y);
+    return {low.x, low.y, high.x, high.y};
+  }
+}
+
+template <class T>
+XDNN_DEVICE void write_quad(T* target, Float4 v) {
+  if constexpr (std::is_same_v<T, float>)
+    *reinterpret_cast<float4*>(target) = {v[0], v[1], v[2], v[3]};
+  else
+    *reinterpret_cast<uint2*>(target) = {narrow_pair<T>(v[0], v[1]), narrow_pair<T>(v[2], v[3])};
+}
+
+// One quad or two, in as few accesses as they allow.
+template <int kCount, class T>
+XDNN_DEVICE void write_quads(T* target, const Float4* v) {
+  if constexpr (kCount == 2 && sizeof(T) == 2) {
+    *reinterpret_cast<uint4*>(target) = {
+        narrow_pair<T>(v[0][0], v[0][1]), narrow_pair<T>(v[0][2], v[0][3]),
+        narrow_pair<T>(v[1][0], v[1][1]), narrow_pair<T>(v[1][2], v[1][3])};
+  } else {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) write_quad(target + 4 * i, v[i]);
+  }
+}
+
+XDNN_DEVICE void add_product(Float4& sum, Float4 a, Float4 b) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sum[i] = fmaf(a[i], b[i], sum[i]);
+}
+
+// Copies registers to an array that can be indexed at run time, in local memory. A plain copy would
+// let the compiler keep the original there too, and store to it in every loop.
+template <int kCount>
+XDNN_DEVICE void park(float (&parked)[4 * kCount], const Float4 (&values)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < 4 * kCount; ++i) {
+    float value = values[i / 4][i % 4];
+    asm volatile("" : "+f"(value));
+    parked[i] = value;
+  }
+}
+
+}  // namespace xdnn::cuda

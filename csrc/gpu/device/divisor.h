@@ -1,0 +1,39 @@
+// Division by a number that the host knows, without a division on the device.
+#pragma once
+
+#include <bit>
+
+#include "gpu/device/platform.h"
+
+namespace xdnn::gpu {
+
+// Divides any index from 0 to 2^63 - 1 by a multiplication (Granlund and Montgomery, 1994).
+class Divisor {
+ public:
+  explicit Divisor(Index value = 1)
+      : value_(larger(value, 1)), shift_(std::bit_width(std::uint64_t(value_ - 1))) {
+    // 2^64 (2^shift - value) / value, by long division.
+    std::uint64_t rest = (std::uint64_t{1} << shift_) - value_;
+    for (int bit = 0; bit < 64; ++bit) {
+      const bool set = (rest *= 2) >= std::uint64_t(value_);
+      factor_ = 2 * factor_ + set;
+      rest -= set ? value_ : 0;
+    }
+    ++factor_;
+  }
+
+  XDNN_INLINE Index value() const { return value_; }
+
+  // Returns the remainder, and leaves the quotient in `index`.
+  XDNN_DEVICE Index take(Index& index) const {
+    const Index whole = index;
+    index = Index((multiply_high(whole, factor_) + whole) >> shift_);
+    return whole - index * value_;
+  }
+
+ private:
+  Index value_, shift_;
+  std::uint64_t factor_ = 0;
+};
+
+}  // namespace xdnn::gpu

@@ -1,0 +1,140 @@
+#include "gpu/device/epilogue.h"
+
+#include <cstring>
+#include <limits>
+#include <span>
+#include <vector>
+
+#include "gpu/device/divisor.h"
+#include "gpu/device/upload.h"
+
+namespace xdnn::gpu {
+namespace {
+
+// An operand that is still to be placed in the program.
+struct Layout {
+  const Array* array;
+  std::vector<RowAxis> axes;
+  Index column_stride;
+};
+
+template <class Stride>
+Layout lay_out(const Array* array, const Array& result, Stride stride) {
+  const int last = result.rank() - 1;
+  return {array, row_axes(result.shape, 0, last, stride), last < 0 ? 0 : stride(last)};
+}
+
+// The program is the steps, then their operands, then those operands' axes.
+const ProgramStep* upload_program(std::span<const Step> steps, const Array& result,
+                                  Stream& stream) {
+  std::vector<Layout> layouts;
+  for (const Step& step : steps) {
+    for (const Array& array : step.operands)
+      layouts.push_back(lay_out(&array, result, [&](int axis) { return array.stride(axis); }));
+    if (step.op == Op::kDropout)
+      layouts.push_back(
+          lay_out(nullptr, result, [&](int axis) { return step.index_strides[axis]; }));
+  }
+  const Index operands_at = steps.size() * sizeof(ProgramStep);
+  const Index axes_at = operands_at + layouts.size() * sizeof(StepOperand);
+  Index size = axes_at;
+  for (const Layout& layout : layouts) size += layout.axes.size() * sizeof(RowAxis);
+  Byte* const device = stream.scratch<Byte>(size);
+
+  std::vector<Byte> program;
+  const auto append = [&](const auto& record) {
+    static_assert(sizeof(record) % 8 == 0);
+    program.resize(program.size() + sizeof(record));
+    std::memcpy(&program[program.size() - sizeof(record)], &record, sizeof(record));
+  };
+  const auto* operands = reinterpret_cast<const StepOperand*>(device + operands_at);
+  for (const Step& step : steps) {
+    const bool dropout = step.op == Op::kDropout;
+    const int count = int(step.operands.size());
+    append(
+        ProgramStep{operands, step.op, dropout ? 0 : count - 2 * step.quantized, step.quantized});
+    operands += count + dropout;
+  }
+  const auto* axes = reinterpret_cast<const RowAxis*>(device + axes_at);
+  for (const auto& [array, own, column_stride] : layouts) {
+    append(StepOperand{array ? array->data : nullptr, axes, column_stride, int(own.size()),
+                       array ? array->type : DType::kU32});
+    axes += own.size();
+  }
+  for (const Layout& layout : layouts) {
+    for (const RowAxis& axis : layout.axes) append(axis);
+  }
+  upload(device, program, stream);
+  return reinterpret_cast<const ProgramStep*>(device);
+}
+
+void refuse_f64(const Contraction& problem) {
+  bool found = false;
+  for (const Array* array : {&problem.lhs, &problem.rhs, &problem.result, &problem.accumulator})
+    found |= array->type == DType::kF64;
+  for (const Step& step : problem.steps) {
+    for (const Array& operand : step.operands) found |= operand.type == DType::kF64;
+  }
+  if (found) throw std::invalid_argument("the GPU kernels take no float64 array");
+}
+
+struct Finish {
+  static constexpr int kThreads = 128;
+  Epilogue epilogue;
+  const float* sums;
+  Index elements, parts;
+  Divisor columns;
+
+  XDNN_DEVICE void operator()(Item item) const {
+    Index index = item.group() * kThreads + item.thread();
+    if (index >= elements) return;
+    float total = 0;
+    for (Index part = 0; part < parts; ++part) total += global(sums)[part * elements + index];
+    const Index column = columns.take(index);
+    epilogue.store(index, column, total);
+  }
+};
+
+}  // namespace
+
+Epilogue prepare_epilogue(const Contraction& problem, Stream& stream) {
+  refuse_f64(problem);
+  const Array& result = problem.result;
+  Epilogue epilogue = {};
+  epilogue.result = result.data, epilogue.result_type = result.type;
+  epilogue.accumulator = problem.accumulator.data;
+  epilogue.accumulator_type = problem.accumulator.type;
+  epilogue.columns = result.rank() > 0 ? result.shape.back() : 1;
+
+  std::span<const Step> steps = problem.steps;
+  if (!steps.empty() && steps[0].op == Op::kAdd && !steps[0].quantized) {
+    const Array& bias = steps[0].operands[0];
+    if (bias.rank() > 0 && bias.shape.back() == epilogue.columns &&
+        bias.elements() == epilogue.columns) {
+      epilogue.bias = bias.data, epilogue.bias_type = bias.type;
+      steps = steps.subspan(1);
+    }
+  }
+  if (!steps.empty() && (steps[0].op == Op::kRelu || steps[0].op == Op::kRelu6)) {
+    epilogue.relu = true;
+    epilogue.ceiling = steps[0].op == Op::kRelu ? std::numeric_limits<float>::infinity() : 6;
+    steps = steps.subspan(1);
+  }
+  if (!steps.empty()) {
+    epilogue.steps = upload_program(steps, result, stream);
+    epilogue.steps_end = epilogue.steps + steps.size();
+  }
+  return epilogue;
+}
+
+void finish(const Contraction& problem, const float* sums, Stream& stream, Index parts) {
+  finish(prepare_epilogue(problem, stream), sums, problem.result.elements(), stream, parts);
+}
+
+void finish(const Epilogue& epilogue, const float* sums, Index elements, Stream& stream,
+            Index parts) {
+  stream.launch(Finish{epilogue, sums, elements, parts, Divisor(epilogue.columns)},
+                ceil_div(elements, Finish::kThreads));
+}
+
+}  // namespace xdnn::gpu

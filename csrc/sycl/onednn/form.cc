@@ -1,0 +1,174 @@
+#include "sycl/onednn/form.h"
+
+#include <algorithm>
+#include <span>
+
+namespace xdnn::xpu::onednn {
+namespace {
+
+constexpr std::size_t kMaxRank = 12;
+
+// Many of oneDNN's kernels hold offsets in 32 bits.
+Obstacle size_obstacle(const Contraction& problem) {
+  for (const Array* array : {&problem.lhs, &problem.rhs, &problem.result}) {
+    if (array->elements() == 0) return "no empty sums";
+    if (array->elements() > INT32_MAX) return "32-bit offsets";
+  }
+  return nullptr;
+}
+
+// [batch, positions..., channels] in memory.
+Layout activations(Index batch, Index channels, const Dims& positions) {
+  Layout layout = {{batch, channels}, Dims(positions.size() + 2, 1)};
+  layout.sizes.insert(layout.sizes.end(), positions.begin(), positions.end());
+  Index stride = channels;
+  for (std::size_t i = positions.size(); i-- > 0; stride *= positions[i])
+    layout.strides[2 + i] = stride;
+  layout.strides[0] = stride;
+  return layout;
+}
+
+// [taps..., channels, groups, features] in memory; oneDNN has [groups, out, in, taps...].
+Layout weights(const Convolution& problem, const Dims& taps) {
+  const Index row = problem.groups * problem.features;
+  Layout layout = activations(1, problem.channels * row, taps);
+  const int features = problem.pass == Pass::kData, channels = 1 - features;
+  layout.sizes[features] = problem.features, layout.strides[features] = 1;
+  layout.sizes[channels] = problem.channels, layout.strides[channels] = row;
+  if (problem.groups > 1) {
+    layout.sizes.insert(layout.sizes.begin(), problem.groups);
+    layout.strides.insert(layout.strides.begin(), problem.features);
+  }
+  return layout;
+}
+
+// A labelled axis, with a stride of 0 in the arrays that lack it.
+struct Label {
+  Index size = 1, source = 0, weights = 0, result = 0;
+};
+
+// The axes that are longer than 1, with neighbours joined wherever all arrays allow it.
+std::vector<Label> joined_labels(const Matmul& problem) {
+  const auto stride = [](const Array& array, int axis) {
+    return axis == MatmulAxis::kAbsent ? 0 : array.stride(axis);
+  };
+  std::vector<Label> labels;
+  for (const MatmulAxis& axis : problem.axes) {
+    if (axis.size == 1) continue;
+    Label next = {axis.size, stride(problem.lhs, axis.lhs), stride(problem.rhs, axis.rhs),
+                  stride(problem.result, axis.result)};
+    const auto continues = [&](Index Label::* array) {
+      return labels.back().*array == next.*array * next.size;
+    };
+    if (!labels.empty() && continues(&Label::source) && continues(&Label::weights) &&
+        continues(&Label::result)) {
+      next.size *= labels.back().size;
+      labels.pop_back();
+    }
+    labels.push_back(next);
+  }
+  return labels;
+}
+
+Label take(std::vector<Label>& labels, std::vector<Label>::iterator position) {
+  const Label label = *position;
+  labels.erase(position);
+  return label;
+}
+
+// oneDNN reads leading dimensions off the strides, so an axis of size 1 gets a natural one.
+Layout matrices(std::vector<Label> labels, Label rows, Label columns, Index Label::* array) {
+  labels.insert(labels.end(), {rows, columns});
+  Layout layout = {Dims(labels.size()), Dims(labels.size())};
+  Index extent = 1;
+  for (std::size_t i = labels.size(); i-- > 0;) {
+    const Index stride = labels[i].*array;
+    layout.sizes[i] = stride ? labels[i].size : 1;
+    layout.strides[i] = stride ? stride : extent;
+    extent = larger(extent, layout.sizes[i] * layout.strides[i]);
+  }
+  return layout;
+}
+
+}  // namespace
+
+std::variant<Form, Obstacle> form_of(const Convolution& problem) {
+  if (const Obstacle obstacle = size_obstacle(problem)) return obstacle;
+  // Outer axes along which only the activations vary continue their batch.
+  Index images = problem.batch;
+  for (int axis = 0; axis < problem.outer_rank; ++axis) {
+    const Index size = problem.result.shape[axis];
+    const bool continues_batch = problem.pass != Pass::kWeights && problem.rhs.shape[axis] == 1 &&
+                                 problem.lhs.shape[axis] == size;
+    if (size > 1 && !continues_batch) return "no batch of weights";
+    images *= size;
+  }
+
+  Form form;
+  std::span<const SpatialAxis> axes = problem.axes;
+  while (axes.size() > 1 && axes[0].input * axes[0].kernel * axes[0].output == 1 &&
+         axes[0].padding == 0)
+    axes = axes.subspan(1);
+  Dims input, taps, output;
+  for (const SpatialAxis& axis : axes) {
+    const Index extent = (axis.kernel - 1) * axis.dilation + 1, low = axis.padding;
+    const Index high = (axis.output - 1) * axis.stride + extent - axis.input - low;
+    if (low < 0 || high <= -axis.stride) return "no negative padding";
+    // Some of its kernels copy the input with its padding, and step through that copy.
+    if (larger(low, high) >= smaller(extent, 4 * axis.input + 64) ||
+        axis.stride > 4 * axis.input + 64)
+      return "no bounds on the cost of so much padding or so long a stride";
+    input.push_back(axis.input), taps.push_back(axis.kernel), output.push_back(axis.output);
+    form.stride.push_back(axis.stride), form.gap.push_back(extent > 1 ? axis.dilation - 1 : 0);
+    form.low.push_back(low), form.high.push_back(larger(high, 0));
+  }
+
+  const Layout x = activations(images, problem.groups * problem.channels, input);
+  const Layout y = activations(images, problem.groups * problem.features, output);
+  const Layout w = weights(problem, taps);
+  const auto assign = [&](Form::Kind kind, Layout lhs, Layout rhs, Layout result, Index depth) {
+    form.kind = kind, form.lhs = lhs, form.rhs = rhs, form.result = result, form.depth = depth;
+    form.column_axis = 1;
+    return form;
+  };
+  const Index per_group = problem.rhs.elements() / problem.groups;
+  if (problem.pass == Pass::kForward)
+    return assign(Form::kConvolution, x, w, y, per_group / problem.features);
+  if (problem.pass == Pass::kData)
+    return assign(Form::kDeconvolution, y, w, x, per_group / problem.channels);
+  return assign(Form::kWeightGradient, x, y, w, per_group / problem.features);
+}
+
+std::variant<Form, Obstacle> form_of(const Matmul& problem) {
+  if (const Obstacle obstacle = size_obstacle(problem)) return obstacle;
+  Form form;
+  std::vector<Label> batch = joined_labels(problem);
+  Label depth, columns, rows;
+  if (!batch.empty() && !batch.back().result) depth = take(batch, batch.end() - 1);
+  if (!batch.empty()) {
+    columns = take(batch, batch.end() - 1);
+    if (!columns.result) return "one summed axis";
+    if (columns.source && columns.weights) return "no batch axis after the columns";
+  }
+  form.swapped = columns.source != 0;
+  if (form.swapped) {
+    for (Label& label : batch) std::swap(label.source, label.weights);
+    for (Label* label : {&depth, &columns}) std::swap(label->source, label->weights);
+  }
+  const auto row_count = [](const Label& label) { return label.weights ? 0 : label.size; };
+  if (const auto longest = std::ranges::max_element(batch, {}, row_count);
+      longest != batch.end() && row_count(*longest))
+    rows = take(batch, longest);
+  if (batch.size() + 2 > kMaxRank) return "at most 12 axes";
+
+  form.lhs = matrices(batch, rows, depth, &Label::source);
+  form.rhs = matrices(batch, depth, columns, &Label::weights);
+  form.result = matrices(batch, rows, columns, &Label::result);
+  if (form.swapped) std::swap(form.lhs, form.rhs);
+  form.depth = depth.size;
+  if (std::ranges::is_sorted(form.result.strides, std::greater{}))
+    form.column_axis = int(batch.size()) + 1;
+  return form;
+}
+
+}  // namespace xdnn::xpu::onednn

@@ -1,0 +1,20 @@
+// The contractions through oneDNN's primitives, finished by our epilogue where its post-ops would
+// give other values.
+#pragma once
+
+#include "gpu/device/platform.h"
+#include "sycl/onednn/form.h"
+
+namespace xdnn::xpu::onednn {
+
+// Enqueues on the stream, and never waits. False if the problem is one for our kernels.
+bool run(const Problem& problem, gpu::Stream& stream);
+
+// The primitive that `run` chooses on the queue's device, for people to read.
+std::variant<std::string, Obstacle> kernel_name(const Problem& problem, sycl::queue& queue);
+
+std::string version();
+
+void allow_narrow_types(bool allowed);
+
+}  // namespace xdnn::xpu::onednn

@@ -1,0 +1,265 @@
+#include "calls/problems.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "oracle/steps.h"
+
+namespace checks {
+namespace {
+
+// What a shape of the result and one for each factor leave open.
+struct Draft {
+  Request request;
+  List zero_shapes[2];  // The most that each factor's zero points may vary along.
+  Index zero_run[2];    // How many neighbours share a zero point.
+  Index terms;
+};
+
+// Small sizes, and those around a multiple of a vector or a tile, are the likeliest.
+Index size_up_to(Random& random, Index limit) {
+  if (random.one_in(150)) return 0;
+  const Index size = random.between(1, random.one_in(2) ? limit : std::min<Index>(limit, 9));
+  const Index step = random.of({4, 16, 32, 64});
+  return size > step && !random.one_in(3) ? size / step * step + random.of({-1, 0, 0, 1}) : size;
+}
+
+void shuffle(Random& random, List& list) {
+  for (Index i = Index(list.size()) - 1; i > 0; --i) std::swap(list[i], list[random.between(0, i)]);
+}
+
+// Often a scalar, one value for each column, or all of `shape`.
+List broadcastable(Random& random, List shape) {
+  const Index kind = random.between(0, 3);
+  for (Index& size : shape) {
+    if (kind == 0 || (kind == 1 && &size != &shape.back()) || (kind == 2 && random.one_in(2)))
+      size = 1;
+  }
+  return shape;
+}
+
+Type float_type(Random& random) { return random.of({kF32, kF32, kF32, kBF16, kF16, kF64}); }
+Type byte_type(Random& random) { return random.of({kI8, kU8}); }
+
+struct Channels {
+  Index groups, channels, features;
+};
+
+Channels random_channels(Random& random) {
+  const auto up_to = [&](Index limit) { return size_up_to(random, limit); };
+  const Index narrow = random.of({2, 4, 8, 16});
+  switch (random.between(0, 6)) {
+    case 0:
+      return {1 + up_to(300), 1, random.of({1, 1, 1, 2, 3})};
+    case 1:
+      return {1 + up_to(40), narrow, narrow};
+    case 2:
+      return {1 + up_to(5), up_to(40), up_to(40)};
+    case 3:
+      return {1, up_to(1200), up_to(100)};
+    default:
+      return {1, up_to(150), up_to(150)};
+  }
+}
+
+Draft random_convolution(Random& random) {
+  const bool winograd = random.one_in(4);
+  auto [groups, channels, features] = random_channels(random);
+  if (winograd) {
+    groups = random.of({1, 1, 1, 2});
+    channels = random.between(16, 80), features = random.between(16, 80);
+  }
+  List x, w, y, stride, dilation, padding;
+  const Index outer = random.of({0, 0, 0, 1, 2}), axes = random.of({0, 1, 1, 2, 2, 2, 3});
+  for (Index i = 0; i < outer; ++i) x.push_back(size_up_to(random, 3));
+  w = x;
+  x.push_back(size_up_to(random, axes == 0 ? 200 : 4));
+  y = x;
+  Index taps = 1, pixels = x.back();
+  for (Index i = 0; i < axes; ++i) {
+    const Index input = size_up_to(random, axes == 1 ? 3000 : axes == 2 ? 60 : 14);
+    const Index kernel = winograd && !random.one_in(6) ? 3 : random.of({1, 1, 2, 3, 3, 4, 5, 7});
+    stride.push_back(winograd ? 1 : random.of({1, 1, 1, 2, 2, 3, 5}));
+    dilation.push_back(random.of({1, 1, 1, 1, 2, 3}));
+    const Index extent = dilation[i] * (kernel - 1) + 1;
+    const auto pad = [&] { return random.of({Index{0}, extent / 2, random.between(-2, extent)}); };
+    padding.push_back(pad());
+    const Index reach = input + padding[i] + (random.one_in(2) ? padding[i] : pad()) - extent;
+    x.push_back(input), w.push_back(kernel), y.push_back(std::max<Index>(reach, 0) / stride[i] + 1);
+    taps *= kernel, pixels *= y.back();
+  }
+  x.push_back(groups * channels), y.push_back(groups * features);
+  w.insert(w.end(), {channels, groups * features});
+
+  const Index pass = random.of({0, 0, 1, 2});
+  const Index terms[] = {taps * channels, taps * features, pixels};
+  Draft draft = {
+      {kTargets[pass],
+       {{kF32, pass == 1 ? y : x}, {kF32, pass == 2 ? y : w}},
+       {{kF32, pass == 0   ? y
+               : pass == 1 ? x
+                           : w}},
+       {{"stride", stride}, {"dilation", dilation}, {"padding", padding}, {"groups", groups}}},
+      {},
+      {pass == 1 ? features : channels, pass == 1 ? features : 1},
+      terms[pass]};
+  for (int i = 0; i < 2; ++i) {
+    List& shape = draft.request.operands[i].shape;
+    for (Index axis = 0; axis < outer; ++axis) shape[axis] = random.one_in(3) ? 1 : shape[axis];
+    List& zero = draft.zero_shapes[i] = shape;
+    std::fill_n(zero.begin() + outer + (i == 0), axes + (i == 1 && pass == 0), 1);
+  }
+  return draft;
+}
+
+Draft random_matmul(Random& random) {
+  List sizes, lhs, rhs, result, summed;
+  const auto add_axes = [&](Index count, Index limit, List& first, List& second, List* third) {
+    for (; count > 0; --count, limit = 5) {
+      for (List* labels : {&first, &second, third}) {
+        if (labels) labels->push_back(Index(sizes.size()));
+      }
+      sizes.push_back(size_up_to(random, limit));
+    }
+  };
+  const auto usually_one = [&] { return random.of({0, 1, 1, 1, 1, 1, 2}); };
+  if (random.one_in(8)) {
+    // A product with a scalar is how `accelerate` runs a chain of steps alone.
+    add_axes(random.between(0, 4), 60, lhs, result, nullptr);
+    add_axes(1, 600, lhs, result, nullptr);
+  } else {
+    add_axes(random.of({0, 0, 0, 1, 2}), 4, lhs, rhs, &result);
+    add_axes(usually_one(), random.of({20, 200, 1200}), lhs, result, nullptr);
+    add_axes(usually_one(), random.of({100, 600, 9000}), lhs, rhs, &summed);
+    add_axes(usually_one(), random.of({40, 200, 2500}), rhs, result, nullptr);
+  }
+  for (List* labels : {&lhs, &rhs, &result}) {
+    if (!rhs.empty() && random.one_in(3)) shuffle(random, *labels);
+  }
+  const auto shape = [&](const List& labels, bool with_summed = true) {
+    List own;
+    for (const Index label : labels)
+      own.push_back(with_summed || !std::ranges::count(summed, label) ? sizes[label] : 1);
+    return own;
+  };
+  return {{"matmul",
+           {{kF32, shape(lhs)}, {kF32, shape(rhs)}},
+           {{kF32, shape(result)}},
+           {{"lhs_labels", lhs}, {"rhs_labels", rhs}, {"result_labels", result}}},
+          {shape(lhs, false), shape(rhs, false)},
+          {1, 1},
+          Tensor{kF32, shape(summed)}.elements()};
+}
+
+constexpr Index kBitsOfOne = std::bit_cast<std::int32_t>(1.f);
+
+void add_factors(Random& random, Draft& draft, bool floats_only) {
+  Request& request = draft.request;
+  Tensor &lhs = request.operands[0], &rhs = request.operands[1];
+  const Index kind = random.between(0, floats_only ? 5 : 9);
+  lhs.type = rhs.type = kind < 2 ? kF32 : kind == 2 ? kBF16 : float_type(random);
+  if (kind == 5) rhs.type = float_type(random);
+  if (kind == 6) (random.one_in(4) ? lhs : rhs).type = byte_type(random);
+  if (kind > 6) lhs.type = byte_type(random), rhs.type = random.of({kI8, kI8, kU8});
+  lhs.fill(random), rhs.fill(random);
+  if (rhs.rank() == 0 && rhs.type == kF32 && random.one_in(2)) rhs.set_int32(0, kBitsOfOne);
+  if (is_float(lhs.type) && lhs.elements() > 0 && random.one_in(8))
+    lhs.set_nan(random.between(0, lhs.elements() - 1));
+
+  const bool zero_points = kind >= 6 && !random.one_in(3);
+  request.attributes["zero_points"] = zero_points;
+  for (int i = 0; zero_points && i < 2; ++i) {
+    Tensor zero = {kI32, broadcastable(random, draft.zero_shapes[i])};
+    zero.fill(random);
+    // Symmetric weights, the type's own range, and two sizes beyond it all take other kernels.
+    const Index reach =
+        i == 1 && random.one_in(2) ? 0 : random.of({127, 127, 127, 3000, INT32_MAX});
+    const Index low = request.operands[i].type == kU8 ? 0 : -reach;
+    const Index run = zero.rank() > 0 && zero.shape.back() > 1 ? draft.zero_run[i] : 1;
+    for (Index n = 0, value = 0; n < zero.elements(); ++n)
+      zero.set_int32(n, value = n % run ? value : random.between(low, reach));
+    request.operands.push_back(zero);
+  }
+}
+
+// Half of the chains are those that the epilogue has fast paths for.
+std::vector<std::string> random_step_names(Random& random) {
+  std::vector<std::string> names;
+  if (random.one_in(3)) return names;
+  const auto maybe = [&](const char* name) {
+    if (random.one_in(2)) names.push_back(name);
+  };
+  for (const char* name : {"mul", "mul", "add"}) maybe(name);
+  for (Index count = random.of({0, 0, 0, 1, 2, 4}); count > 0; --count)
+    names.push_back(random.one_in(8) ? "dropout" : random.element(step_kinds()).name);
+  for (const char* name : {random.of({"sum", "add"}), "relu", "quantize"}) maybe(name);
+  return names;
+}
+
+void add_steps(Random& random, Request& request) {
+  const Tensor result = request.results[0];
+  const auto add = [&](Type type, bool fractions = false) {
+    request.operands.push_back({type, broadcastable(random, result.shape)});
+    request.operands.back().fill(random, fractions);
+  };
+  std::string& steps = std::get<std::string>(request.attributes["steps"]);
+  for (const std::string& name : random_step_names(random)) {
+    steps.append(steps.empty() ? "" : ",").append(name);
+    if (name == "dropout") {
+      add(kF32, true);
+      for (int word = 0; word < 4; ++word) add(kU32);
+      const Index spread = random.of<Index>({1, 1, 3, Index{1} << 33});
+      for (Index axis = 0; axis < result.rank(); ++axis)
+        request.list("index_strides").push_back(result.elements(axis + 1) * spread);
+      continue;
+    }
+    Index operands = std::ranges::find(step_kinds(), name, &StepKind::name)->operands;
+    if (operands > 0 && name != "quantize" && random.one_in(8)) {
+      steps += ":quantized";
+      add(byte_type(random)), add(float_type(random), true), add(kI32);
+      --operands;
+    }
+    // An integer might be a zero to divide by.
+    const bool divides = name == "div" || name == "quantize";
+    while (operands-- > 0) {
+      const Type any = random.of({kF32, result.type, float_type(random), byte_type(random), kI32});
+      add(divides || random.one_in(2) ? float_type(random) : any);
+    }
+  }
+}
+
+}  // namespace
+
+Request random_problem(Random& random, Index work) {
+  const bool matmul = random.one_in(3);
+  // The cheap draws would crowd out those that use several threads.
+  const Index least = random.one_in(2) ? work / 8 : 0;
+  const auto cost = [](const Draft& draft) {
+    const Request& request = draft.request;
+    return request.results[0].elements() * (draft.terms + 32) +
+           8 * (request.operands[0].elements() + request.operands[1].elements());
+  };
+  Draft draft;
+  do {
+    draft = matmul ? random_matmul(random) : random_convolution(random);
+  } while (cost(draft) < least || cost(draft) > work);
+
+  Request& request = draft.request;
+  const bool gradient = request.target.ends_with("weights");
+  request.attributes["steps"] = std::string();
+  request.attributes["index_strides"] = List();
+  request.attributes["highest_precision"] = random.one_in(6);
+  if (!matmul && !random.one_in(3)) request.attributes["fast_math"] = !random.one_in(6);
+  add_factors(random, draft, gradient);
+  const Type lhs = request.operands[0].type, natural = is_byte(lhs) ? kI32 : lhs;
+  const Type any = gradient || random.one_in(2) ? float_type(random) : random.of({kI8, kU8, kI32});
+  Tensor& result = request.results[0];
+  result.type = random.one_in(2) ? natural : any;
+  if (gradient) return request;
+  add_steps(random, request);
+  if (is_float(result.type) && random.one_in(5))
+    request.results.push_back({float_type(random), result.shape});
+  return request;
+}
+
+}  // namespace checks
