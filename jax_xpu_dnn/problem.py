@@ -87,6 +87,11 @@ class Convolution:
             if isinstance(pairs := (n + m) * k, int) and reach > 8 * pairs + 64
         )
 
+    @property
+    def is_strided_and_dilated(self) -> bool:
+        """For the data gradient of such a layer, XLA needs the stride's holes written out."""
+        return max(self.stride, default=1) > 1 and max(self.dilation, default=1) > 1
+
     def as_pass(self, kind: Pass) -> Convolution:
         return dataclasses.replace(self, kind=kind)
 

@@ -112,8 +112,8 @@ def thin_layer(call: Call, operands: Sequence[Any], *, in_direct_loop: bool = Fa
 
     Their vectors run along the channels, and each pixel has a fixed cost. That loses only to XLA's
     direct loop, whose vectors run along the pixels. XLA uses it in f64 and for integers, for the
-    smallest kernels, for some strided passes, and where the caller says so. The answer is the same
-    for a layer's three passes.
+    smallest kernels, for some strided passes, and where the caller says so. Without groups, the
+    answer is the same for a layer's three passes.
     """
     problem, (lhs, rhs) = call.problem, operands[:2]
     assert isinstance(problem, Convolution)
@@ -125,6 +125,7 @@ def thin_layer(call: Call, operands: Sequence[Any], *, in_direct_loop: bool = Fa
     if problem.groups > 1:
         # To keep a NaN in its group, XLA would have to run f64 groups one after the other.
         is_thin = per_tap < 32 and (taps == 1 or is_integer) and not is_f64
+        is_thin |= is_integer and taps == channels == 1
         is_thin |= shifted_sums.suits(problem, lhs.shape, rhs.shape)
     elif (taps == 1 or has_gaps) and (min(channels, features) < 16 or per_tap < 512):
         is_thin = True
@@ -145,7 +146,7 @@ def thin_layer(call: Call, operands: Sequence[Any], *, in_direct_loop: bool = Fa
 
 
 def _fewest_for_layer(problem: Convolution, lhs: Any, rhs: Any) -> int:
-    if problem.groups > 1:
+    if problem.groups > 1 or problem.is_strided_and_dilated:
         return 1 << 10
     if lhs.dtype in BYTE_TYPES or rhs.dtype in BYTE_TYPES:
         return 1 << 14

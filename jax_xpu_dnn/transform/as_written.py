@@ -64,7 +64,7 @@ def _needs_our_form(problem: Convolution) -> bool:
         or any(
             not 0 <= low < size for low, size in zip(problem.padding, problem.extent, strict=True)
         )
-        or min(max(steps, default=1) for steps in (problem.stride, problem.dilation)) > 1
+        or problem.is_strided_and_dilated
     )
 
 

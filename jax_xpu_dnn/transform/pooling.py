@@ -153,7 +153,7 @@ def _gathering_is_faster(pool: _Pool, shape: Shape) -> bool:
     # Each element looks at every window that could hold it, even where the input has few.
     if taps > _MAX_TAPS or shifts > 4 * pool.reads(shape):
         return False
-    if shifts > 1 or math.prod(shape) <= 1 << 10:
+    if shifts > 1 or (taps <= 16 and math.prod(shape) <= 1 << 10):
         return True
     # Without overlap XLA does not store the winners, and finds one again for each of its taps.
     if channels >= _MANY_CHANNELS:
