@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from jax_xpu_dnn.backends import shifted_sums
-from jax_xpu_dnn.problem import BYTE_TYPES, Call, Convolution, Matmul, Shape
+from jax_xpu_dnn.problem import BYTE_TYPES, Call, Convolution, Matmul, Pass, Shape
 
 # A side of a matrix that is shorter than this leaves much of a tile empty.
 _SHORT = 32
@@ -85,6 +85,8 @@ def _thin_product(problem: Matmul, lhs: Any, rhs: Any) -> str | None:
         return f"sums of {m.depth} terms cost little beside storing them, which XLA may avoid"
     if m.contiguous < _SHORT // 2:
         return f"an operand would be read {m.contiguous} values at a time"
+    if m.all_rows > m.rows and m.rows < 2 * _SHORT:
+        return f"we would read or pack an operand again for every {m.rows} rows"
     if m.rows >= _FEW_ROWS:
         return None
     # So few rows take as long as reading the matrix. XLA must convert one that is not f32, but it
@@ -92,7 +94,7 @@ def _thin_product(problem: Matmul, lhs: Any, rhs: Any) -> str | None:
     is_f32 = lhs.dtype == rhs.dtype == np.float32
     least_depth, least_size = (128, 1 << 16) if is_f32 else (_SHORT, 1 << 12)
     is_large = m.depth >= least_depth and m.columns >= 64 and m.depth * m.columns >= least_size
-    if not is_large or m.all_rows > m.rows:
+    if not is_large:
         return f"XLA is as fast at {m.rows} rows times a matrix of {m.depth}x{m.columns}"
     return None
 
@@ -112,8 +114,7 @@ def thin_layer(call: Call, operands: Sequence[Any], *, in_direct_loop: bool = Fa
 
     Their vectors run along the channels, and each pixel has a fixed cost. That loses only to XLA's
     direct loop, whose vectors run along the pixels. XLA uses it in f64 and for integers, for the
-    smallest kernels, for some strided passes, and where the caller says so. Without groups, the
-    answer is the same for a layer's three passes.
+    smallest kernels, for some strided passes, and where the caller says so.
     """
     problem, (lhs, rhs) = call.problem, operands[:2]
     assert isinstance(problem, Convolution)
@@ -140,9 +141,12 @@ def thin_layer(call: Call, operands: Sequence[Any], *, in_direct_loop: bool = Fa
         overhangs = 4 * taps > max(math.prod(problem.input_size), 64)
         is_strided = math.prod(problem.stride) > 1
         is_thin = per_tap * taps <= 2 or (per_tap < 8 and (is_strided or overhangs))
-    return (
-        f"{channels}x{features} weights a tap leave most of our vectors empty" if is_thin else None
-    )
+        if problem.kind is Pass.FORWARD:  # XLA's library is quick at these, but not backward.
+            pixels = math.prod(problem.result_shape(lhs.shape, rhs.shape)[:-1])
+            is_small = features < _SHORT and pixels <= _SHORT
+            is_thin |= channels >= _SHORT and (is_small or (is_strided and features < 4))
+    reason = f"{channels}x{features} weights a tap leave most of our vectors empty"
+    return reason if is_thin else None
 
 
 def _fewest_for_layer(problem: Convolution, lhs: Any, rhs: Any) -> int:

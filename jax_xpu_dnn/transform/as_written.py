@@ -91,7 +91,7 @@ def _as_stored(graph: Graph, factor: Atom, source: Atom, labels: Shape) -> tuple
         if eqn.primitive.name == "transpose":
             back = inverse(eqn.params["permutation"])
             labels, shape = permuted(labels, back), permuted(shape, back)
-        elif not eqn.invars or eqn.invars[0] is not source:  # It is no cast that we see through.
+        elif eqn.primitive.name != "convert_element_type":
             break
     return labels, jax.ShapeDtypeStruct(shape, aval(source).dtype)
 

@@ -18,7 +18,7 @@ from jax_xpu_dnn.transform import axes
 from jax_xpu_dnn.transform.graph import Atom, Graph, aval
 
 # Up to this many rows, our kernels read the other factor in place, whatever its type.
-_FEW_ROWS = 8
+_FEW_ROWS = 16
 
 # A smaller copy stays in the cache, and costs next to nothing.
 _FEWEST_ELEMENTS = 1 << 18

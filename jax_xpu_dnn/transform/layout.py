@@ -163,6 +163,9 @@ def _matmul(call: Call, problem: Matmul, views: Sequence[_View]) -> _View:
 def _apply(eqn: JaxprEqn, views: Sequence[_View], bind: Bind) -> list[_View]:
     if (move := axes.of(eqn)) is not None:
         return [views[0].moved(move)]
+    if compat.known_name(eqn) == "convert_element_type" and eqn.params["sharding"] is None:
+        # A transpose before a cast stays put off, so that a matmul can still read through it.
+        return [dataclasses.replace(views[0], array=bind(eqn, [views[0].array])[0])]
     call = call_of(eqn)
     problem = call and call.problem
     normalizes = call is not None and normalization.made(eqn)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jax_xpu_dnn as xdnn
-from tests.transform.checks import results_of
+from tests.transform.checks import results_of, transposed_copies
 
 pytestmark = [
     pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU's passes do this"),
@@ -74,3 +74,11 @@ def test_a_gradient_is_rounded_once(uses):
 def test_casts_that_stay(rows, types):
     x, w = map(jax.ShapeDtypeStruct, [(rows, 384), (768, 384)], types.split())
     assert wide_copies(xdnn.accelerate(SPELLINGS["transposed, then cast"]), x, w) == 1
+
+
+def test_a_transpose_before_a_cast_that_stays_costs_no_copy():
+    x, w = integers((64, 48), jnp.bfloat16), integers((40, 48), np.float32, 1)
+    function = xdnn.accelerate(SPELLINGS["transposed, then cast"])
+    assert not transposed_copies(function, x, w)
+    exact = np.asarray(x, np.float64) @ np.asarray(w, np.float64).T
+    np.testing.assert_array_equal(function(x, w), exact.astype(x.dtype))

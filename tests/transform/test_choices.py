@@ -70,6 +70,8 @@ AS_WRITTEN = {
     "a dot product": (jnp.vdot, "9000000 9000000"),
     "matrices that fit the cache, times vectors": (einsum("bij,bj->bi"), "4096x64x64 4096x64"),
     "short runs of an operand": (einsum("bik,bjk->ij"), "900x64x9 900x128x9"),
+    "a few rows at a time": (einsum("bkt,kn->btn"), "32x512x16 512x256"),
+    "a few outputs of a wide layer": (conv_first, "1x226x4x4 16x226x7x7"),
     "f64": (jnp.matmul, "4096x4096 4096 float64"),
     "a computed matrix times a vector": (lambda a, v: jnp.exp(a) @ v, "4096x4096 4096"),
     "a shallow product that is reduced": (lambda a, b: abs(a @ b).min(1), "65536x32 32x64"),
