@@ -50,6 +50,7 @@ lint: $(VENV)/lint.group $(VENV)/test.group
 	ruff format --check .
 	clang-format --dry-run --Werror $(CXX_FILES)
 	mypy
+	lint-imports --no-logo
 
 format: $(VENV)/lint.group
 	ruff check --fix-only .

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from benchmarks import common, timing
+from benchmarks import common
 from benchmarks.layer import TRAINING, add_file_option, passes, read
+from models import timing
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 import jax_xpu_dnn as xdnn
-from benchmarks import timing
+from models import timing
 
 _LAYERS = 500  # Of two leaves each.
 

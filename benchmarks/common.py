@@ -16,8 +16,8 @@ import numpy as np
 from jax.extend.backend import backends
 
 import jax_xpu_dnn as xdnn
-from benchmarks import timing
 from jax_xpu_dnn.backends import cpu, sycl
+from models import timing
 
 Row = TypeVar("Row")
 

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 import jax
 
 import jax_xpu_dnn as xdnn
-from benchmarks import common, timing
+from benchmarks import common
 from benchmarks.layer import Layer, parse_options, read
+from models import timing
 
 
 def _times(layer: Layer, options: argparse.Namespace) -> dict[str, float]:

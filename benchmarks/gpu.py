@@ -17,8 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_xpu_dnn as xdnn
-from benchmarks import common, timing
+from benchmarks import common
 from benchmarks.layer import PASSES, TRAINING, Layer, Wanted, in_torch, passes, read
+from models import timing
 
 DTYPES = common.DTYPES | {"f16": jnp.float16}
 

@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 
 import jax_xpu_dnn as xdnn
-from benchmarks import timing
 from benchmarks.gpu import DTYPES
-from examples import models
+from models import flax_networks, timing
 
 
 class ConvNeXtTiny(nn.Module):
@@ -29,7 +28,7 @@ class ConvNeXtTiny(nn.Module):
         return nn.Dense(1000)(nn.LayerNorm()(x.mean((1, 2))))
 
 
-MODELS = {"MobileNetV2": models.MobileNetV2, "ConvNeXt-T": ConvNeXtTiny}
+MODELS = {"MobileNetV2": flax_networks.MobileNetV2, "ConvNeXt-T": ConvNeXtTiny}
 
 
 def main():
@@ -52,9 +51,9 @@ def main():
     for name in options.models:
         model = MODELS[name]()
         with jax.default_device(jax.devices("cpu")[0]):  # Spares the GPU compiler's autotuning.
-            variables = {"batch_stats": {}} | jax.device_get(models.seeded_variables(model))
+            variables = {"batch_stats": {}} | jax.device_get(flax_networks.seeded_variables(model))
         variables["params"] = jax.tree.map(lambda x: x.astype(dtype), variables["params"])
-        step, args = models.training_step(model), (jax.device_put(variables), images, labels)
+        step, args = flax_networks.training_step(model), (jax.device_put(variables), images, labels)
         runs = {
             "ours": functools.partial(xdnn.accelerate(step), *args),
             "jax": functools.partial(jax.jit(step), *args),

@@ -15,7 +15,8 @@ import jax.numpy as jnp
 from jax import lax
 
 import jax_xpu_dnn as xdnn
-from benchmarks import common, timing
+from benchmarks import common
+from models import timing
 
 Shape = tuple[int, ...]
 

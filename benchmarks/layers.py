@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 import jax_xpu_dnn as xdnn
-from benchmarks import common, timing
+from benchmarks import common
 from benchmarks.layer import (
     PASSES,
     TRAINING,
@@ -20,6 +20,7 @@ from benchmarks.layer import (
     passes,
     read,
 )
+from models import timing
 
 
 def _times(layer: Layer, wanted: Wanted, options: argparse.Namespace) -> dict[str, float]:

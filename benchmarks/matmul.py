@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 
 import jax_xpu_dnn as xdnn
-from benchmarks import common, timing
+from benchmarks import common
+from models import timing
 
 
 @dataclasses.dataclass(frozen=True)

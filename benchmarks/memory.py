@@ -14,8 +14,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks import common, timing
+from benchmarks import common
 from benchmarks.layer import TRAINING, Layer, parse_options, passes, read
+from models import timing
 
 
 def megabytes(count: int) -> str:

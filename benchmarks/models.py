@@ -10,19 +10,19 @@ import numpy as np
 import torch
 
 import jax_xpu_dnn as xdnn
-from benchmarks import equinox_resnet, memory, timing, torch_models
-from examples import models
+from benchmarks import memory
+from models import equinox_resnet, flax_networks, timing, torch_networks
 
 EQUINOX = "ResNet-18, Equinox"
 
 
 def _flax_contenders(model, torch_model, images, labels):
-    step = models.training_step(model)
-    args = models.seeded_variables(model), jnp.asarray(images), jnp.asarray(labels)
+    step = flax_networks.training_step(model)
+    args = flax_networks.seeded_variables(model), jnp.asarray(images), jnp.asarray(labels)
     return {
         "ours": functools.partial(xdnn.accelerate(step), *args),
         "jax": functools.partial(jax.jit(step), *args),
-        "torch": torch_models.training_step(torch_model, images, labels),
+        "torch": torch_networks.training_step(torch_model, images, labels),
     }
 
 
@@ -37,15 +37,18 @@ def _equinox_contenders(images, labels):
 
 
 def _compiled_step(model, transformation, images, labels):
-    args = models.seeded_variables(model), jnp.asarray(images), jnp.asarray(labels)
-    step = transformation(models.training_step(model))
+    args = flax_networks.seeded_variables(model), jnp.asarray(images), jnp.asarray(labels)
+    step = transformation(flax_networks.training_step(model))
     return functools.partial(jax.jit(step).lower(*args).compile(), *args)
 
 
 def _print_memory(images, labels):
     print("\nMegabytes at the peak of a step, beyond its arguments and results.\n")
     table = timing.Table(["model", "accelerate", "stock JAX"], [EQUINOX])
-    for name, model in (("ResNet-18", models.ResNet18()), ("MobileNetV2", models.MobileNetV2())):
+    for name, model in (
+        ("ResNet-18", flax_networks.ResNet18()),
+        ("MobileNetV2", flax_networks.MobileNetV2()),
+    ):
         peaks = (
             memory.first_call_bytes(_compiled_step, model, transformation, images, labels)
             for transformation in (xdnn.accelerate, jax.jit)
@@ -63,7 +66,7 @@ def main():
     torch.set_num_threads(timing.cores())
     generator = np.random.default_rng(0)
     images = generator.standard_normal((options.batch, options.size, options.size, 3), np.float32)
-    data = images, generator.integers(torch_models.CLASSES, size=options.batch, dtype=np.int32)
+    data = images, generator.integers(torch_networks.CLASSES, size=options.batch, dtype=np.int32)
     print(
         f"Milliseconds for a training step, batch {options.batch}, {options.size}x{options.size}, "
         f"f32, on {timing.processor()}; jax {jax.__version__}, torch {torch.__version__}.\n"
@@ -75,12 +78,12 @@ def main():
         ratios = (f"{peer / ours:.2f}" for peer in peers)
         table.row(name, *map(timing.milliseconds, (ours, *peers)), *ratios)
 
-    contenders = _flax_contenders(models.ResNet18(), torch_models.resnet18(), *data)
+    contenders = _flax_contenders(flax_networks.ResNet18(), torch_networks.resnet18(), *data)
     resnet = timing.measure(contenders | _equinox_contenders(*data), options.seconds)
     row("ResNet-18, Flax", resnet["ours"], resnet["jax"], resnet["torch"])
     row(EQUINOX, resnet["equinox, ours"], resnet["equinox, jax"], resnet["torch"])
 
-    contenders = _flax_contenders(models.MobileNetV2(), torch_models.mobilenet_v2(), *data)
+    contenders = _flax_contenders(flax_networks.MobileNetV2(), torch_networks.mobilenet_v2(), *data)
     row("MobileNetV2, Flax", *timing.measure(contenders, options.seconds).values())
 
     ratio = resnet["equinox, ours"] / resnet["ours"]

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 
 import jax_xpu_dnn as xdnn
-from benchmarks import common, timing
+from benchmarks import common
 from benchmarks.layer import Layer, Shape
+from models import timing
 
 _STEPS = 100
 

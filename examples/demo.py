@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_xpu_dnn as xdnn
-from benchmarks import timing
-from examples import models, photographs, pretrained
+from models import flax_networks, photographs, pretrained, timing
 
 TOP = 5
 TRAINING_BATCH = 8
@@ -23,7 +22,7 @@ def load(model):
         variables = pretrained.resnet18_variables()
     except ConnectionError as error:
         print(f"No network: {error}.\nGoing on with seeded weights, so the labels mean nothing.")
-        return models.seeded_variables(model), numbers
+        return flax_networks.seeded_variables(model), numbers
     try:
         return variables, pretrained.imagenet_names()
     except ConnectionError as error:
@@ -48,7 +47,7 @@ def compare_labels(ours, stock, names):
 
 
 def main():
-    model = models.ResNet18()
+    model = flax_networks.ResNet18()
     variables, names = load(model)
     image = jnp.asarray(photographs.preprocess(photographs.photograph()))[None]
 
@@ -61,7 +60,7 @@ def main():
     logits = [np.asarray(apply(variables, image))[0] for apply in (ours, stock)]
     distance = compare_labels(*logits, names)
 
-    step = models.training_step(model)
+    step = flax_networks.training_step(model)
     batch = jnp.repeat(image, TRAINING_BATCH, axis=0), jnp.arange(TRAINING_BATCH)
     jobs = {
         "inference, 1 image": (ours, stock, (image,)),

@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_xpu_dnn as xdnn
-from benchmarks import timing
-from examples import models, photographs, pretrained
+from models import flax_networks, photographs, pretrained, timing
 
 BATCH = 8
 CROPS = 200
@@ -134,12 +133,12 @@ def in_batches(function, images):
 
 
 def main():
-    network = models.ResNet18()
+    network = flax_networks.ResNet18()
     try:
         variables = pretrained.resnet18_variables()
     except ConnectionError as error:
         print(f"{error}: going on with seeded weights, whose classes mean nothing.")
-        variables = models.seeded_variables(network)
+        variables = flax_networks.seeded_variables(network)
     layers = jax.jit(fold_batch_norm)(variables)
     model = quantize_model(layers, crops(CALIBRATION_CROPS, seed=1))
     contenders = {

@@ -8,9 +8,8 @@ import importlib as _importlib
 import types as _types
 
 from jax_xpu_dnn import compat as _compat  # noqa: F401 (First, since it refuses an old JAX.)
-from jax_xpu_dnn import serialization as _serialization  # noqa: F401 (It registers the pytrees.)
-from jax_xpu_dnn.backends.selection import fast_math, use_backend
-from jax_xpu_dnn.ops.convolution import (
+from jax_xpu_dnn.api import serialization as _serialization  # noqa: F401 (It registers the pytrees.)
+from jax_xpu_dnn.api.convolution import (
     convolution,
     convolution_backward_data,
     convolution_backward_weights,
@@ -20,11 +19,12 @@ from jax_xpu_dnn.ops.convolution import (
     deconvolution_backward_weights,
     deconvolution_output_shape,
 )
-from jax_xpu_dnn.ops.drop_ins import conv_general_dilated, conv_transpose, dot_general
-from jax_xpu_dnn.ops.matmul import inner_product, matmul
-from jax_xpu_dnn.ops.nc4hw import nc4hw_to_nchw, nchw_to_nc4hw
-from jax_xpu_dnn.post_ops import Binary, Dropout, Eltwise, PRelu, Sum, dropout_mask
-from jax_xpu_dnn.quantized import Quantized, quantize
+from jax_xpu_dnn.api.drop_ins import conv_general_dilated, conv_transpose, dot_general
+from jax_xpu_dnn.api.matmul import inner_product, matmul
+from jax_xpu_dnn.api.nc4hw import nc4hw_to_nchw, nchw_to_nc4hw
+from jax_xpu_dnn.backends.request import fast_math, use_backend
+from jax_xpu_dnn.core.post_ops import Binary, Dropout, Eltwise, PRelu, Sum, dropout_mask
+from jax_xpu_dnn.core.quantized import Quantized, quantize
 from jax_xpu_dnn.transform.calling.wrapper import accelerate
 from jax_xpu_dnn.transform.report import explain
 

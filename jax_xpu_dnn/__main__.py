@@ -7,7 +7,7 @@ import argparse
 import jax
 
 import jax_xpu_dnn
-from jax_xpu_dnn.backends import cpu, cuda, selection, sycl
+from jax_xpu_dnn.backends import cpu, cuda, request, sycl
 
 
 def _native() -> str:
@@ -45,8 +45,8 @@ def main() -> None:
         lines = {
             "jax_xpu_dnn": jax_xpu_dnn.__version__,
             "jax": f"{jax.__version__} on {jax.default_backend()}",
-            "default": selection.requested_backend(),
-            "fast_math": "on" if selection.requested_fast_math() else "off",
+            "default": request.requested_backend(),
+            "fast_math": "on" if request.requested_fast_math() else "off",
             "native": _native(),
             "cuda": _cuda(),
             "xla": "available",

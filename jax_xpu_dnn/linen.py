@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from flax.linen.linear import canonicalize_padding
 
-from jax_xpu_dnn import flax_calls
-from jax_xpu_dnn.ops.fusion import PostOps
+from jax_xpu_dnn.api import flax_calls
+from jax_xpu_dnn.api.fusion import PostOps
 
 __all__ = ["Conv", "ConvTranspose", "Dense"]
 

@@ -13,8 +13,8 @@ import jax
 from flax import nnx
 from flax.nnx.nn.linear import canonicalize_padding
 
-from jax_xpu_dnn import flax_calls
-from jax_xpu_dnn.ops.fusion import PostOps
+from jax_xpu_dnn.api import flax_calls
+from jax_xpu_dnn.api.fusion import PostOps
 
 __all__ = ["Conv", "ConvTranspose", "Linear"]
 

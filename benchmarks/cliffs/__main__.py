@@ -15,9 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_xpu_dnn as xdnn
-from benchmarks import common, timing
+from benchmarks import common
 from benchmarks.cliffs.drawing import FORWARD, INSIDE_GRAD, TYPES, Problem
 from benchmarks.cliffs.problems import draw_problems
+from models import timing
 
 _LIMIT = 1.2
 _SUSPECT = 1.1

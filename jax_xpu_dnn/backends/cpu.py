@@ -6,9 +6,9 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from jax_xpu_dnn import arguments
 from jax_xpu_dnn.backends import ffi, loading
-from jax_xpu_dnn.problem import Call
+from jax_xpu_dnn.core import arguments
+from jax_xpu_dnn.core.call import Call
 
 extension = loading.Extension(
     "CPU", "`pip install .` builds it", lambda module: {"cpu": module.registrations()}

@@ -9,12 +9,15 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from jax_xpu_dnn.backends import shifted_sums
-from jax_xpu_dnn.problem import BYTE_TYPES, Call, Convolution, Matmul, Pass, Shape
+from jax_xpu_dnn.backends.xla import shifted_sums
+from jax_xpu_dnn.core.call import Call
+from jax_xpu_dnn.core.types import BYTE_TYPES, Shape
+from jax_xpu_dnn.operations.convolution import Convolution, Pass
+from jax_xpu_dnn.operations.matmul import Matmul
 
 # A side of a matrix that is shorter than this leaves much of a tile empty.
 _SHORT = 32
@@ -116,8 +119,7 @@ def thin_layer(call: Call, operands: Sequence[Any], *, in_direct_loop: bool = Fa
     direct loop, whose vectors run along the pixels. XLA uses it in f64 and for integers, for the
     smallest kernels, for some strided passes, and where the caller says so.
     """
-    problem, (lhs, rhs) = call.problem, operands[:2]
-    assert isinstance(problem, Convolution)
+    problem, (lhs, rhs) = cast(Convolution, call.problem), operands[:2]
     channels, features = problem.weights_shape(lhs.shape, rhs.shape)[-2:]
     per_tap, taps = channels * features, math.prod(problem.kernel_size)
     is_f64 = np.dtype(np.float64) in (lhs.dtype, rhs.dtype)
@@ -164,9 +166,9 @@ def left_to_xla(call: Call, operands: Sequence[Any]) -> str | None:
     A small custom call costs more than it saves, above all inside a loop, which XLA can otherwise
     compile as a whole. The slower XLA is at a form, the fewer multiply-adds repay the call.
     """
-    problem, (lhs, rhs) = call.problem, operands[:2]
-    thin = None
-    if isinstance(problem, Convolution):
+    problem: Any = call.problem
+    (lhs, rhs), thin = operands[:2], None
+    if problem.operation == "convolution":
         fewest, thin = _fewest_for_layer(problem, lhs, rhs), thin_layer(call, operands)
     elif problem.result and all(problem.result[-1] in own for own in (problem.lhs, problem.rhs)):
         return "the result's last axis is a batch axis, which our kernels do not vectorise"
@@ -182,3 +184,21 @@ def left_to_xla(call: Call, operands: Sequence[Any]) -> str | None:
         return f"{work} multiply-adds are too few for a custom call"
     # With zero points XLA multiplies in 32 bits, which is slower than our kernels at their worst.
     return None if call.zero_points else thin
+
+
+def is_too_long_for_xla(call: Call, operands: Sequence[Any]) -> bool:
+    """Whether XLA's sums on a CPU could miss the relative error of 1e-5 that we promise in f32.
+
+    It adds the terms one after the other, and n of them can then be off by n * 2**-26.
+    """
+    problem: Any = call.problem
+    (lhs, rhs), longest = operands[:2], 640
+    if problem.operation == "matmul":
+        if set(problem.lhs) == set(problem.rhs):
+            return False  # Inner products become a reduction, which it adds as a tree.
+        if set(problem.lhs) & set(problem.rhs) & set(problem.result):
+            longest = 1 << 14  # On a batch of thin products our kernels are several times slower.
+    elif shifted_sums.suits(problem, lhs.shape, rhs.shape):
+        return False  # So does this weight gradient.
+    is_f32 = lhs.dtype == rhs.dtype == call.out_dtype == np.float32
+    return is_f32 and call.problem.depth(lhs.shape, rhs.shape) > longest

@@ -5,14 +5,16 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 from jax.interpreters import mlir
 
 from jax_xpu_dnn.backends import ffi, loading
-from jax_xpu_dnn.problem import BYTE_TYPES, Call, Matmul, Pass
+from jax_xpu_dnn.core.call import Call
+from jax_xpu_dnn.core.types import BYTE_TYPES
+from jax_xpu_dnn.operations.convolution import Convolution, Pass
 
 # Our kernels are faster than cuDNN's if one side of each group has at most the first count of
 # channels, or both have at most the second: without groups, and with.
@@ -46,9 +48,9 @@ def kernel_name(call: Call, operands: Sequence[Any]) -> str:
 
 def left_to_xla(call: Call, operands: Sequence[Any]) -> str | None:
     """Why XLA runs a call faster than our kernels, if it does."""
-    problem, (lhs, rhs) = call.problem, operands[:2]
-    if isinstance(problem, Matmul):
+    if call.problem.operation == "matmul":
         return "XLA is faster at a matmul"
+    problem, (lhs, rhs) = cast(Convolution, call.problem), operands[:2]
     if lhs.dtype in BYTE_TYPES and rhs.dtype in BYTE_TYPES:
         return None  # XLA has no integer convolution here, and would sum in float64.
     is_gradient = problem.kind is Pass.WEIGHTS
@@ -72,10 +74,10 @@ def lower(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], call: Call) ->
     attributes = ffi.attributes(call, outputs[0].ndim)
     description = [[(str(x.dtype), x.shape) for x in arrays] for arrays in (inputs, outputs)]
     description += [np.asarray(x).tolist() for name, x in attributes.items() if name != "fast_math"]
-    if isinstance(call.problem, Matmul):
+    if call.problem.operation == "matmul":
         size = extension().matmul_workspace(*description)
     else:
-        kind = [*Pass].index(call.problem.kind)
+        kind = [*Pass].index(cast(Convolution, call.problem).kind)
         size = extension().convolution_workspace(kind, *description, call.fast_math)
     ctx = ctx.replace(avals_out=[*outputs, jax.core.ShapedArray((size,), np.uint8)])
     rule = jax.ffi.ffi_lowering(f"jax_xpu_dnn_workspace_{call.problem.name}")

@@ -14,9 +14,9 @@ import numpy as np
 from jax import lax
 from jax.interpreters import mlir
 
-from jax_xpu_dnn.problem import Call, Matmul, Pass
-
-CONTRACTIONS = (*(kind.value for kind in Pass), "matmul")
+from jax_xpu_dnn import operations
+from jax_xpu_dnn.core.call import Call
+from jax_xpu_dnn.operations.convolution import Pass
 
 _PREFIXES = {
     "auto": "jax_xpu_dnn_",
@@ -33,12 +33,13 @@ def target_name(call: Call) -> str:
 
 def kernel_name(extension: Any, call: Call, operands: Sequence[Any]) -> str:
     """Asks an extension which of its kernels runs a call on operands of these shapes and types."""
-    problem, (lhs, rhs, *zero_points) = call.problem, operands[: call.first_step_operand]
+    problem: Any = call.problem
+    lhs, rhs, *zero_points = operands[: call.first_step_operand]
     result = jax.ShapeDtypeStruct(problem.result_shape(lhs.shape, rhs.shape), call.out_dtype)
     if 0 in result.shape:
         return "none: the result is empty"
     types = [(str(x.dtype), x.shape) for x in (lhs, rhs, result, *zero_points)]
-    if isinstance(problem, Matmul):
+    if problem.operation == "matmul":
         return str(extension.matmul_kernel(types, problem.lhs, problem.rhs, problem.result))
     geometry = problem.stride, problem.dilation, problem.padding, problem.groups
     accuracy = call.precision == lax.Precision.HIGHEST, call.fast_math
@@ -57,28 +58,19 @@ def _integers(values: Sequence[int]) -> np.ndarray[Any, Any]:
 
 def attributes(call: Call, result_rank: int) -> dict[str, Any]:
     """Everything that the handler cannot read from its buffers' shapes and types."""
-    problem = call.problem
     index_strides: list[int] = []
     for step in call.steps:
         if step.name == "dropout":
             index_strides += [0] * (result_rank - len(step.index_strides)) + [*step.index_strides]
-    common = {
+    return {
         "steps": ",".join(step.name + ":quantized" * step.quantized for step in call.steps),
         "index_strides": _integers(index_strides),
         "zero_points": call.zero_points,
         "highest_precision": call.precision == lax.Precision.HIGHEST,
-    }
-    if isinstance(problem, Matmul):
-        return common | {
-            "lhs_labels": _integers(problem.lhs),
-            "rhs_labels": _integers(problem.rhs),
-            "result_labels": _integers(problem.result),
-        }
-    return common | {
-        "stride": _integers(problem.stride),
-        "dilation": _integers(problem.dilation),
-        "padding": _integers(problem.padding),
-        "groups": np.int64(problem.groups),
+        **{
+            name: _integers(value) if isinstance(value, tuple) else np.int64(value)
+            for name, value in call.problem.attributes().items()
+        },
         **({"fast_math": True} if call.fast_math else {}),  # Absent means off.
     }
 
@@ -118,5 +110,5 @@ def lower(
 
 # At import, because a deserialized program is partitioned without being lowered.
 for _prefix in set(_PREFIXES.values()):
-    for _name in CONTRACTIONS:
+    for _name in operations.NAMES:
         jax.ffi.register_ffi_target_as_batch_partitionable(_prefix + _name)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax_xpu_dnn.backends import ffi, loading
-from jax_xpu_dnn.problem import Call
+from jax_xpu_dnn.core.call import Call
 
 BACKENDS = ("sycl", "onednn")
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import jax
 
+from jax_xpu_dnn.core.call import Call
 from jax_xpu_dnn.primitives import bilinear, fused
-from jax_xpu_dnn.problem import Call
 
 
 def bind(call: Call, *operands: jax.Array) -> jax.Array:

@@ -19,9 +19,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jax_xpu_dnn.backends import ffi
+from jax_xpu_dnn.core.call import Call, Labels
+from jax_xpu_dnn.core.types import accumulator_type
 from jax_xpu_dnn.primitives import explicit_sharding, partition
 from jax_xpu_dnn.primitives.vectorize import batch_call
-from jax_xpu_dnn.problem import Call, Convolution, accumulator_type
 
 
 def result_types(call: Call, operands: Sequence[Any]) -> list[Any]:
@@ -41,22 +42,12 @@ mlir.register_lowering(
 
 def _likely_batch_labels(call: Call, operands: Sequence[Any], axes: partition.Axes) -> list[int]:
     """The sharding is not known yet, so this goes by where programs put their examples."""
-    lhs, rhs, result = (
-        [label for label in labels if label is not None]
-        for labels in (*axes.operands[:2], axes.result)
-    )
-    if isinstance(call.problem, Convolution):
-        batch = operands[0].ndim - call.problem.core_rank
-        outer = [label for label in range(batch) if label in axes.sizes]
-        labels = [*outer[:1], batch]
-    elif lhs[:1] == rhs[:1] and partition.has_partial_sums(call, operands):
-        labels = lhs[:1]  # A weight gradient sums over the first axis of both factors.
-    else:
-        labels = result[:1]
+    may_sum = partition.has_partial_sums(call, operands)
+    lhs, rhs = axes.operands[:2]
     return [
         label
-        for label in labels
-        if label in result or (label in axes.sizes and partition.has_partial_sums(call, operands))
+        for label in call.problem.example_labels(lhs, rhs, axes.result, may_sum=may_sum)
+        if label is not None and label in axes.sizes and (may_sum or label in axes.result)
     ]
 
 
@@ -79,12 +70,12 @@ def _in_parts(
 ) -> list[jax.Array]:
     """Runs the call with one new leading axis for each label in `splits`."""
 
-    def position(labels: partition.Labels, label: int, shard_axes: int) -> int | None:
+    def position(labels: Labels, label: int, shard_axes: int) -> int | None:
         return labels.index(label) + shard_axes if label in labels else None
 
     operands = list(arrays)
     summed = any(label not in axes.result for label in splits)
-    inner = partition.widened(call, operands) if summed else call
+    inner = call.widened(operands) if summed else call
     for count, (label, parts) in enumerate(splits.items()):
         operands = [
             _split(x, position(labels, label, count), parts)

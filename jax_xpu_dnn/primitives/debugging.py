@@ -12,8 +12,8 @@ from jax.experimental import checkify
 from jax.extend.core import Primitive
 
 from jax_xpu_dnn import compat
-from jax_xpu_dnn.backends import xla_on_cpu
-from jax_xpu_dnn.problem import Call
+from jax_xpu_dnn.backends.xla import on_cpu
+from jax_xpu_dnn.core.call import Call
 
 
 def run_compiled(name: str, run: Callable[[], Any]) -> Any:
@@ -39,7 +39,7 @@ def support_checkify(primitive: Primitive) -> None:
 
     def rule(error: Any, enabled: Any, *operands: Any, **params: Any) -> tuple[Any, Any]:
         if wanted := enabled & checkify.float_checks:
-            in_lax = functools.partial(xla_on_cpu.evaluate, Call(**params))
+            in_lax = functools.partial(on_cpu.evaluate, Call(**params))
             errors = error, checkify.checkify(in_lax, wanted)(*operands)[0]
             error, _ = checkify.checkify(lambda: [*map(checkify.check_error, errors)], enabled)()
         return error, primitive.bind(*operands, **params)

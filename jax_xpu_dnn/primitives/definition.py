@@ -12,18 +12,18 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jax_xpu_dnn import compat
-from jax_xpu_dnn.backends import cuda, selection, xla, xla_on_cpu, xla_on_cuda
-from jax_xpu_dnn.precision import IN_F64
-from jax_xpu_dnn.primitives import automatic_sharding, debugging, tapwise
+from jax_xpu_dnn.backends import cuda, selection
+from jax_xpu_dnn.core.call import Call
+from jax_xpu_dnn.core.precision import IN_F64
+from jax_xpu_dnn.primitives import automatic_sharding, debugging
 from jax_xpu_dnn.primitives.vectorize import batch_call
-from jax_xpu_dnn.problem import Call
 
 # On every backend, so that no count of bytes overflows: that ends the process inside XLA.
 MAX_ELEMENTS = 1 << 56
 
 
 def _result_types(call: Call, operands: Sequence[Any]) -> list[Any]:
-    if call.backend not in ("auto", "xla") and (reason := selection.beyond_limits(call, operands)):
+    if call.backend not in ("auto", "xla") and (reason := call.problem.beyond_limits()):
         raise ValueError(f"backend={call.backend!r} cannot run {call.problem.name}: {reason}")
     results = automatic_sharding.result_types(call, operands)
     for array in (*operands[:2], results[0]):
@@ -62,16 +62,12 @@ def _lower_call(platform: str | None, ctx: mlir.LoweringRuleContext, args: Any, 
         exporting=module.lowering_parameters.for_export,
     )
     operands: Any = ctx.avals_in
-    # On an explicit mesh, what is sharded has become a `shard_map`, and the rest stays whole.
-    devices = 1 if any(x.sharding.mesh.explicit_axes for x in operands) else target.devices
-    if selection.decide(call, operands, target).backend != "xla":
-        if platform == "cuda" and target.devices == 1 and not target.exporting:
-            return cuda.lower(ctx, args, call)
-        return automatic_sharding.lower(ctx, args, call, devices)
-    form = {"cpu": xla_on_cpu, "cuda": xla_on_cuda}.get(target.platform, xla)
-    if devices > 1 and tapwise.applies(call, operands):
-        form = tapwise
-    return mlir.lower_fun(functools.partial(form.evaluate, call))(ctx, *args)
+    choice = selection.select(call, operands, target)
+    if choice.in_lax is not None:
+        return mlir.lower_fun(functools.partial(choice.in_lax, call))(ctx, *args)
+    if platform == "cuda" and target.devices == 1 and not target.exporting:
+        return cuda.lower(ctx, args, call)
+    return automatic_sharding.lower(ctx, args, call, selection.parts(operands, target))
 
 
 def define(name: str, bind: Callable[..., Any], *, multiple_results: bool) -> Primitive:

@@ -16,8 +16,9 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jax_xpu_dnn.core.call import Call, Labels
+from jax_xpu_dnn.core.types import Shape
 from jax_xpu_dnn.primitives import partition
-from jax_xpu_dnn.problem import Call, Shape
 
 Bind = Callable[..., list[jax.Array]]
 MeshAxes = tuple[Any, ...]
@@ -62,7 +63,10 @@ def _vary_alike(operands: Sequence[jax.Array]) -> list[jax.Array]:
 def _assign_mesh_axes(
     call: Call, operands: Sequence[jax.Array], axes: partition.Axes
 ) -> dict[int | None, MeshAxes]:
-    """Splits each label as the first operand does that can have its way. The others follow."""
+    """The mesh axes that split each label.
+
+    Where operands disagree, or want one mesh axis for two labels, the earlier operand decides.
+    """
     assigned: dict[int | None, MeshAxes] = {}
     for x, labels in zip(operands, axes.operands, strict=True):
         for label, entry in zip(labels, jax.typeof(x).sharding.spec, strict=True):
@@ -91,10 +95,10 @@ def _bind_per_shard(bind: Bind, call: Call, *operands: jax.Array) -> list[jax.Ar
                 own = partition.shift_dropout(call, own, axis, start)
         if not summed:
             return bind(call, *_vary_alike(own))
-        (partial,) = bind(partition.widened(call, own), *_vary_alike(own))
+        (partial,) = bind(call.widened(own), *_vary_alike(own))
         return [lax.psum(partial, tuple(summed)).astype(call.out_dtype)]
 
-    def spec(labels: partition.Labels) -> PartitionSpec:
+    def spec(labels: Labels) -> PartitionSpec:
         return PartitionSpec(*map(assigned.get, labels))
 
     # These gather: JAX fails on the gradients of some nested `shard_map`s, and jaxlib crashes when

@@ -14,12 +14,13 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from jax_xpu_dnn import epilogue
-from jax_xpu_dnn.epilogue import Step
+from jax_xpu_dnn.core import epilogue
+from jax_xpu_dnn.core.call import Call
+from jax_xpu_dnn.core.epilogue import Step
+from jax_xpu_dnn.core.quantized import NO_DERIVATIVE
+from jax_xpu_dnn.core.types import BYTE_TYPES, accumulator_type
 from jax_xpu_dnn.primitives import bilinear, explicit_sharding
 from jax_xpu_dnn.primitives.definition import define
-from jax_xpu_dnn.problem import BYTE_TYPES, Call, accumulator_type
-from jax_xpu_dnn.quantized import NO_DERIVATIVE
 
 
 def _bind_local(call: Call, *operands: jax.Array) -> list[jax.Array]:

@@ -7,10 +7,9 @@ from collections.abc import Sequence
 
 import jax
 
-from jax_xpu_dnn import epilogue, philox
-from jax_xpu_dnn.problem import FLOAT_TYPES, Call, Matmul, Pass, accumulator_type
-
-Labels = tuple[int | None, ...]
+from jax_xpu_dnn.core import epilogue, philox
+from jax_xpu_dnn.core.call import Call, Labels
+from jax_xpu_dnn.core.types import FLOAT_TYPES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,20 +24,8 @@ class Axes:
     sizes: dict[int, int]
 
 
-def _factor_labels(call: Call, rank: int) -> tuple[Labels, Labels, Labels]:
-    problem = call.problem
-    if isinstance(problem, Matmul):
-        return problem.lhs, problem.rhs, problem.result
-    batch = rank - problem.core_rank
-    outer, spatial = tuple(range(batch)), (None,) * len(problem.kernel_size)
-    channels, features = (batch + 1, batch + 2) if problem.groups == 1 else (None, None)
-    x, y = (*outer, batch, *spatial, channels), (*outer, batch, *spatial, features)
-    w = (*outer, *spatial, channels, features)
-    return {Pass.FORWARD: (x, w, y), Pass.DATA: (y, w, x), Pass.WEIGHTS: (x, y, w)}[problem.kind]
-
-
 def axes_of(call: Call, operands: Sequence[jax.Array]) -> Axes:
-    lhs, rhs, result = _factor_labels(call, operands[0].ndim)
+    lhs, rhs, result = call.problem.labels(operands[0].ndim)
     full = [lhs, rhs] * (1 + call.zero_points)
     full += [result] * (len(operands) - len(full))
     labelled = tuple(
@@ -58,12 +45,6 @@ def has_partial_sums(call: Call, operands: Sequence[jax.Array]) -> bool:
     """Whether a summed axis may be split: an epilogue needs whole sums, and integers exact ones."""
     real = any(x.dtype in FLOAT_TYPES for x in operands[:2])
     return real and not call.is_fused and call.out_dtype in FLOAT_TYPES
-
-
-def widened(call: Call, operands: Sequence[jax.Array]) -> Call:
-    """The call for a partial sum, which must not be rounded yet."""
-    wide = accumulator_type(operands[0].dtype, operands[1].dtype)
-    return dataclasses.replace(call, out_dtype=wide)
 
 
 def shift_dropout(

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from jax_xpu_dnn.problem import Call, Matmul, Shape
+from jax_xpu_dnn.core.call import Call
 
 
 def _place(operand: jax.Array, axis: int | None, position: int) -> jax.Array:
@@ -32,21 +32,11 @@ def batch_call(
             operands[side] = jnp.broadcast_to(operands[side], (size, *operands[side].shape))
             axes[side] = 0
 
-    problem = call.problem
-    if not isinstance(problem, Matmul):
-        return call, [_place(x, axis, 0) for x, axis in zip(operands, axes, strict=True)]
-
-    # A matmul labels the axis where it is, so that neither factor moves.
-    label = max(problem.lhs + problem.rhs, default=-1) + 1
-
-    def labelled(labels: Shape, axis: int | None) -> Shape:
-        return labels if axis is None else (*labels[:axis], label, *labels[axis:])
-
-    for index in range(2, len(operands)):
-        position = axes[index - 2] if index < call.first_step_operand else 0
-        if position is not None:
-            operands[index] = _place(operands[index], axes[index], position)
-    problem = Matmul(
-        labelled(problem.lhs, axes[0]), labelled(problem.rhs, axes[1]), (label, *problem.result)
-    )
-    return dataclasses.replace(call, problem=problem), operands
+    problem, places = call.problem.mapped(axes[0], axes[1])
+    # A zero point follows its factor, and a step's operand the result.
+    places *= 1 + call.zero_points
+    places += (0,) * (len(operands) - len(places))
+    return dataclasses.replace(call, problem=problem), [
+        x if place is None else _place(x, axis, place)
+        for x, axis, place in zip(operands, axes, places, strict=True)
+    ]

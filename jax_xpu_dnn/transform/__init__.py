@@ -1,8 +1,5 @@
-"""`accelerate` and `explain`.
+"""`accelerate` and `explain`. docs/architecture.md lists the passes in their order.
 
-A function is traced and flattened (`graph`); its contractions become our primitives
-(`contractions`, `gradient_forms`) and absorb what follows them (`fusion`, `activations`); and the
-result is run channels-last (`layout`), with less work between the layers (`pooling`, `sums`).
-`rewrite` drives those passes through nested programs, `calling` gives them the calling convention,
-and `report` describes the outcome.
+`calling` gives the calling convention. `rewrite` takes a `graph` through the `passes`, in nested
+programs too, and `report` describes the outcome.
 """

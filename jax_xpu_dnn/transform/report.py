@@ -13,10 +13,11 @@ from jax.extend import backend
 from jax.extend.core import JaxprEqn
 
 from jax_xpu_dnn.backends import selection
-from jax_xpu_dnn.problem import Matmul, Shape
-from jax_xpu_dnn.transform import as_written, contractions, normalization, rewrite, static
+from jax_xpu_dnn.core.types import Shape
+from jax_xpu_dnn.transform import rewrite, static
 from jax_xpu_dnn.transform.calling.wrapper import Accelerated
 from jax_xpu_dnn.transform.graph import aval, nested
+from jax_xpu_dnn.transform.passes import as_written, contractions, normalization
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,13 +29,14 @@ class Record:
     backend: str
     kernel: str
     reason: str
+    steps: tuple[str, ...] = ()  # The table shows them after the kernel.
 
     def _cells(self) -> tuple[str, ...]:
         lhs, rhs, result = (f"[{','.join(map(str, shape))}]" for shape in self.shapes)
         return self.op, f"{lhs} {rhs} -> {result}", self.backend, self.kernel, self.reason
 
 
-_HEADINGS = tuple(field.name for field in dataclasses.fields(Record))
+_HEADINGS = ("op", "shapes", "backend", "kernel", "reason")
 
 
 class Report(list[Record]):
@@ -90,22 +92,17 @@ def _record(path: Sequence[JaxprEqn], target: selection.Target) -> Record | None
         automatic = [size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes]
         target = dataclasses.replace(target, devices=math.prod(automatic))
     call, operands = call.as_it_runs(operands)
-    decision = selection.decide(call, operands, target)
-    if decision.backend != "xla":
-        kernel = selection.KERNELS[decision.backend, target.platform].kernel_name(call, operands)
-    else:
-        kernel = (
-            "lax.dot_general" if isinstance(call.problem, Matmul) else "lax.conv_general_dilated"
-        )
-    kernel = " + ".join([kernel, *(step.name for step in call.steps)])
-    return Record(call.problem.name, shapes, decision.backend, kernel, decision.reason)
+    choice = selection.select(call, operands, target)
+    steps = tuple(step.name for step in call.steps)
+    kernel = " + ".join([choice.kernel_name(call, operands), *steps])
+    return Record(call.problem.name, shapes, choice.backend, kernel, choice.reason, steps)
 
 
 def explain(fn: Callable[..., Any]) -> Callable[..., Report]:
     """A function of `fn`'s arguments that lists the convolutions and matmuls of `accelerate(fn)`.
 
     Nothing is compiled or run, so `jax.ShapeDtypeStruct` may stand for an array. Each record has
-    `op`, `shapes`, `backend`, `kernel` and `reason`, and the list prints as a table.
+    `op`, `shapes`, `backend`, `kernel`, `reason` and `steps`, and the list prints as a table.
     """
     accelerated = Accelerated(fn, {})
 

@@ -11,19 +11,18 @@ import jax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from jax_xpu_dnn import compat
-from jax_xpu_dnn.backends import selection
-from jax_xpu_dnn.transform import (
+from jax_xpu_dnn.backends import request
+from jax_xpu_dnn.transform import remat, static
+from jax_xpu_dnn.transform.graph import Graph, distinct
+from jax_xpu_dnn.transform.passes import (
     activations,
     contractions,
     fusion,
     layout,
     normalization,
     pooling,
-    remat,
-    static,
     sums,
 )
-from jax_xpu_dnn.transform.graph import Graph, distinct
 
 _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 
@@ -54,7 +53,7 @@ class Rewriter:
     backend: str
     fuses: bool = True
     in_control_flow: bool = False
-    fast_math: bool = dataclasses.field(default_factory=selection.requested_fast_math)
+    fast_math: bool = dataclasses.field(default_factory=request.requested_fast_math)
     # A nested program is rewritten once, however many equations call it.
     _done: dict[Any, Any] = dataclasses.field(default_factory=dict, compare=False)
 
@@ -72,7 +71,7 @@ class Rewriter:
 
     def evaluate(self, jaxpr: Any, arguments: Sequence[Any]) -> tuple[Any, ...]:
         """The results of the rewritten jaxpr."""
-        with selection.use_backend(self.backend), selection.fast_math(self.fast_math):
+        with request.use_backend(self.backend), request.fast_math(self.fast_math):
             return self._run(jaxpr, *arguments)
 
     def _run(self, jaxpr: Any, *arguments: Any) -> tuple[Any, ...]:
@@ -127,6 +126,6 @@ class Rewriter:
             inner is not eqn and inner.primitive.name in contractions.DROP_INS
             for inner in distinct([eqn])
         ):
-            selection.require_fallback(reason)
+            request.require_fallback(reason)
         results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(params))
         return list(results) if eqn.primitive.multiple_results else [results]

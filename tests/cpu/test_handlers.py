@@ -9,7 +9,9 @@ import pytest
 from jax import lax
 
 from jax_xpu_dnn.backends import ffi
-from jax_xpu_dnn.problem import Call, Convolution, Matmul, Pass
+from jax_xpu_dnn.core.call import Call
+from jax_xpu_dnn.operations.convolution import Convolution, Pass
+from jax_xpu_dnn.operations.matmul import Matmul
 from tests import oracle
 from tests.harness import F32, I8, I32
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_xpu_dnn as xdnn
-from jax_xpu_dnn import epilogue
+from jax_xpu_dnn.core import epilogue
 from tests import oracle
 from tests.cases import Case, three_passes
 from tests.harness import BF16, F16, F32, F64, through_epilogue

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 import jax_xpu_dnn as xdnn
-from jax_xpu_dnn import epilogue
+from jax_xpu_dnn.core import epilogue
 from tests import oracle
 from tests.fuzz.estimates import Estimate, finite, through, unit
 from tests.fuzz.leaves import Operand

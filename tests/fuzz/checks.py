@@ -14,8 +14,8 @@ import numpy as np
 
 import jax_xpu_dnn as xdnn
 from jax_xpu_dnn.backends import cpu, selection
-from jax_xpu_dnn.transform.contractions import call_of
 from jax_xpu_dnn.transform.graph import aval, nested
+from jax_xpu_dnn.transform.passes.contractions import call_of
 from tests.fuzz.estimates import disagreement
 from tests.fuzz.programs import Program
 from tests.harness import Backend, using_isa
@@ -77,10 +77,10 @@ def _kernels(jaxpr):
     for *_, eqn in (path for outer in jaxpr.eqns for path in nested(outer)):
         if call := call_of(eqn):
             operands = [*map(aval, eqn.invars)]
-            backend = selection.decide(call, operands, target).backend
-            kernels = selection.KERNELS.get((backend, target.platform))
-            name = kernels.kernel_name(call, operands) if kernels else "XLA"
-            name = name.rsplit(" (", 1)[0] if kernels is cpu else name  # Less the instruction set.
+            choice = selection.select(call, operands, target)
+            name = choice.kernel_name(call, operands) if choice.kernels else "XLA"
+            if choice.kernels is cpu:
+                name = name.rsplit(" (", 1)[0]  # Less the instruction set.
             names.append(f"kernel for {call.problem.name}, {name}")
     return names
 

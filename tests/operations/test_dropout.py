@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jax_xpu_dnn as xdnn
-from jax_xpu_dnn import philox
+from jax_xpu_dnn.core import philox
 from tests import oracle
 from tests.harness import random, randoms, through_epilogue, with_gradients
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import jax_xpu_dnn as xdnn
-from jax_xpu_dnn import epilogue
-from jax_xpu_dnn.backends import cpu, cuda, selection, sycl
+from jax_xpu_dnn.backends import cpu, cuda, request, sycl
+from jax_xpu_dnn.core import epilogue
 
 ROOT = Path(__file__).parents[2]
 OPERATIONS = ("convolution", "convolution_backward_data", "convolution_backward_weights", "matmul")
@@ -59,7 +59,7 @@ def public_api():
         "field of explain": [field.name for field in dataclasses.fields(record)],
         "Eltwise": [*epilogue.UNARY, *epilogue.PARAMETRIC],
         "Binary": epilogue.BINARY,
-        "backend": selection.BACKENDS,
+        "backend": request.BACKENDS,
         "instruction set": cpu.ISAS,
         "variable": found(r'"(JAX_XPU_DNN_\w+)"', "jax_xpu_dnn/**/*.py", "csrc/**/*.*"),
         "build option": found(r"option\((\w+) ", "CMakeLists.txt"),

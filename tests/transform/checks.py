@@ -79,7 +79,7 @@ def has_stock_contraction(program):
 
 def fused_steps(function, *args):
     """For each operation of the accelerated function, the names of the steps fused into it."""
-    return [record.kernel.split(" + ")[1:] for record in xdnn.explain(function)(*args)]
+    return [list(record.steps) for record in xdnn.explain(function)(*args)]
 
 
 def equations(function, *args):

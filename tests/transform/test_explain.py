@@ -25,6 +25,7 @@ def test_records_match_the_compiled_program():
     assert program.count('custom_call_target="jax_xpu_dnn_') == 1
     assert (loop.op, loop.backend) == ("convolution", "native")
     assert loop.shapes == ((2, 16, 16, 8), (3, 3, 8, 8), (2, 16, 16, 8))
+    assert loop.steps == ("relu",)
     assert loop.kernel.endswith(" + relu")
     assert (tiny.op, tiny.backend, complex_.op, complex_.backend) == ("matmul", "xla") * 2
     assert "too few" in tiny.reason

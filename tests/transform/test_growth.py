@@ -56,7 +56,7 @@ def test_a_constant_behind_many_casts():
         return jax.nn.leaky_relu(x @ w, slope)
 
     (record,) = xdnn.explain(function)(*random((4, 4), (4, 4)))
-    assert record.kernel.endswith("leaky_relu")
+    assert record.steps[-1] == "leaky_relu"
 
 
 def test_a_kernel_behind_many_transposes():
@@ -73,7 +73,7 @@ def test_a_namesake_of_relu_that_uses_each_value_twice():
 
     relu.defjvps(lambda dx, _, x: dx)
     (record,) = xdnn.explain(lambda x, w: relu(x @ w))(*random((4, 4), (4, 4)))
-    assert "relu" not in record.kernel
+    assert "relu" not in record.steps
 
 
 def twice_by_jit(inner):

@@ -11,8 +11,9 @@ from jax.extend.core import jaxprs_in_params, primitives
 
 import jax_xpu_dnn as xdnn
 from jax_xpu_dnn import compat
-from jax_xpu_dnn.transform import activations, contractions, fusion, layout, pooling, rewrite, sums
+from jax_xpu_dnn.transform import rewrite
 from jax_xpu_dnn.transform.graph import Graph, aval
+from jax_xpu_dnn.transform.passes import activations, contractions, fusion, layout, pooling, sums
 from tests.transform.checks import (
     assert_same,
     check,

@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 
 import jax_xpu_dnn as xdnn
-from benchmarks import equinox_resnet
-from examples import models
+from models import equinox_resnet, flax_networks
 from tests.harness import custom_calls
 from tests.transform.checks import QUICKLY, assert_same, transposed_copies
 
@@ -22,15 +21,15 @@ LABELS = jax.ShapeDtypeStruct((8,), np.int32)
 @pytest.mark.parametrize(
     ("model", "layers", "outside"),
     [
-        (models.ResNet18(), 20, True),
-        (models.ResNet18(), 20, False),
-        (models.MobileNetV2(), 52, True),
+        (flax_networks.ResNet18(), 20, True),
+        (flax_networks.ResNet18(), 20, False),
+        (flax_networks.MobileNetV2(), 52, True),
     ],
     ids=["ResNet-18", "ResNet-18, inside grad", "MobileNetV2"],
 )
 def test_a_compiled_training_step_has_no_stock_convolution(model, layers, outside):
-    variables = jax.eval_shape(functools.partial(models.seeded_variables, model))
-    loss = functools.partial(models.training_loss, model)
+    variables = jax.eval_shape(functools.partial(flax_networks.seeded_variables, model))
+    loss = functools.partial(flax_networks.training_loss, model)
     if outside:
         step = xdnn.accelerate(jax.grad(loss, has_aux=True))
     else:
@@ -45,18 +44,18 @@ def test_a_compiled_training_step_has_no_stock_convolution(model, layers, outsid
 
 
 def test_resnet_inference_is_fused_and_right(native):
-    model, generator = models.ResNet18(classes=10), np.random.default_rng(0)
+    model, generator = flax_networks.ResNet18(classes=10), np.random.default_rng(0)
 
     def fill(path, leaf):
         noise = generator.standard_normal(leaf.shape, np.float32)
         return noise / np.sqrt(np.prod(leaf.shape[:-1])) if leaf.ndim > 1 else 1 + abs(noise) / 9
 
-    shapes = jax.eval_shape(functools.partial(models.seeded_variables, model))
+    shapes = jax.eval_shape(functools.partial(flax_networks.seeded_variables, model))
     variables = jax.tree.map_with_path(fill, shapes)
     images = generator.standard_normal((2, 40, 40, 3), np.float32)
     *convolutions, _ = xdnn.explain(model.apply)(variables, images)
-    assert all("sub + mul + add" in record.kernel for record in convolutions)
-    assert sum(record.kernel.endswith("relu") for record in convolutions) == 17
+    assert all(record.steps[:3] == ("sub", "mul", "add") for record in convolutions)
+    assert sum(record.steps[-1] == "relu" for record in convolutions) == 17
     expected = jax.jit(model.apply)(variables, images)
     assert_same(xdnn.accelerate(model.apply)(variables, images), expected)
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 
-from jax_xpu_dnn.backends.selection import requested_backend
+from jax_xpu_dnn.backends.request import requested_backend
 from jax_xpu_dnn.transform.calling import contents, nnx_state
 from jax_xpu_dnn.transform.calling.arguments import Arguments, Parameter, Roles, Signature, Tree
 from jax_xpu_dnn.transform.calling.options import Options, leaf_shardings

@@ -11,9 +11,9 @@ import jax
 import numpy as np
 
 import jax_xpu_dnn as xdnn
-from jax_xpu_dnn.transform import normalization
-from jax_xpu_dnn.transform.contractions import call_of
 from jax_xpu_dnn.transform.graph import nested
+from jax_xpu_dnn.transform.passes import normalization
+from jax_xpu_dnn.transform.passes.contractions import call_of
 from tests.fuzz.checks import Outcome, isas_of, quick_compilation, using
 from tests.fuzz.whole import rounding
 from tests.fuzz.whole.programs import Program

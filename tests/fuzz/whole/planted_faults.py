@@ -9,7 +9,14 @@ import pytest
 from jax.extend.core import jaxpr_as_fun
 
 from jax_xpu_dnn import compat
-from jax_xpu_dnn.transform import chains, contractions, gradient_forms, normalization, pooling, sums
+from jax_xpu_dnn.transform.passes import (
+    chains,
+    contractions,
+    gradient_forms,
+    normalization,
+    pooling,
+    sums,
+)
 from tests.fuzz.whole import checks
 from tests.fuzz.whole.programs import Program
 from tests.harness import BF16, Backend

@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from jax_xpu_dnn.transform import contractions
+from jax_xpu_dnn.transform.passes import contractions
 from tests.fuzz.whole import checks, planted_faults
 from tests.harness import Backend
 

@@ -1,0 +1,159 @@
+"""The calls of the Flax layers, shared by `linen` and `nnx`. Nothing here imports Flax."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_xpu_dnn.api import lax_forms
+from jax_xpu_dnn.api.fusion import PostOps
+from jax_xpu_dnn.api.lax_forms import Tail
+from jax_xpu_dnn.core import arguments
+from jax_xpu_dnn.core.types import Shape
+
+Product = Callable[..., jax.Array]
+
+_OURS: dict[str, Product] = {
+    "conv_general_dilated": lax_forms.convolve,
+    "dot_general": lax_forms.multiply,
+}
+
+
+def _tail(bias: jax.Array | None, post_ops: PostOps | None, batch_shape: Shape = ()) -> Tail:
+    if not isinstance(post_ops, (list, tuple)):
+        post_ops = () if post_ops is None else (post_ops,)  # type: ignore[assignment]
+    ops = tuple(post_ops)  # type: ignore[arg-type]
+    return Tail(bias, ops, batch_shape if ops and len(batch_shape) > 1 else None)
+
+
+def batch_shape(layer: Any, inputs: jax.Array) -> Shape:
+    """The axes of a convolution layer's input before its spatial ones."""
+    rank = len(arguments.shape("kernel_size", layer.kernel_size))
+    if jnp.ndim(inputs) <= rank:
+        raise ValueError(
+            f"inputs has shape {jnp.shape(inputs)}, but kernel_size={layer.kernel_size} needs "
+            f"{rank} spatial axes and a channel axis"
+        )
+    return jnp.shape(inputs)[: -rank - 1]
+
+
+class WithoutBias:
+    """A stand-in for `self` in Flax's own `__call__`: the same layer, but its product is fused.
+
+    Flax adds the bias after its hook returns, which is too late for post-ops. So it is shown a
+    layer without a bias, and the real one joins when types are promoted. `promote(inputs, kernel)`
+    does that and returns all three; it runs after the kernel is made, which keeps Flax's order of
+    random keys.
+    """
+
+    use_bias = False
+    bias = None
+    conv_general_dilated_cls = None
+    dot_general_cls = None
+
+    def __init__(
+        self,
+        layer: Any,
+        hook: str,
+        promote: Callable[[jax.Array, jax.Array], Any],
+        post_ops: PostOps | None,
+        batch_shape: Shape = (),
+    ) -> None:
+        self._layer, self._hook, self._promote = layer, hook, promote
+        self._make_tail = functools.partial(_tail, post_ops=post_ops, batch_shape=batch_shape)
+
+    def __getattr__(self, name: str) -> Any:
+        return self._product if name == self._hook else getattr(self._layer, name)
+
+    def promote_dtype(self, *arrays: Any, dtype: Any) -> tuple[jax.Array, jax.Array, None]:
+        # linen passes three arguments, and nnx a tuple of them.
+        inputs, kernel, _ = arrays[0] if len(arrays) == 1 else arrays
+        inputs, kernel, bias = self._promote(inputs, kernel)
+        self._tail = self._make_tail(bias)
+        return inputs, kernel, None
+
+    def _product(self, *args: Any, **kwargs: Any) -> jax.Array:
+        make_hook = getattr(self._layer, f"{self._hook}_cls", None)
+        hook = getattr(self._layer, self._hook) if make_hook is None else make_hook()
+        if hook is None or hook is getattr(lax, self._hook):
+            return _OURS[self._hook](*args, tail=self._tail, **kwargs)
+        return self._tail.apply(hook(*args, **kwargs))
+
+
+def transposed_kernel_shape(
+    in_features: int, out_features: int, kernel_size: Any, groups: int, transpose_kernel: bool
+) -> Shape:
+    """Flax's shape for one group. With more, the second axis from the end is per group."""
+    groups = arguments.integer("feature_group_count", groups, 1)
+    if in_features % groups or out_features % groups:
+        raise ValueError(
+            f"feature_group_count={groups} must divide the {in_features} input features "
+            f"and the {out_features} output features"
+        )
+    size = arguments.shape("kernel_size", kernel_size)
+    if transpose_kernel:
+        return (*size, out_features // groups, in_features)
+    return (*size, in_features // groups, out_features)
+
+
+def masked(kernel: jax.Array, mask: jax.Array | None) -> jax.Array:
+    if mask is not None and mask.shape != kernel.shape:
+        raise ValueError(f"mask has shape {mask.shape}, but must have the kernel's, {kernel.shape}")
+    return kernel if mask is None else kernel * mask
+
+
+def _wrap_around(
+    x: jax.Array, extents: Shape, strides: Shape, transpose_kernel: bool
+) -> tuple[jax.Array, list[tuple[int, int]]]:
+    """A periodic extension of `x`, and the padding that leaves one period of the result.
+
+    Flax folds the result's overhang back instead, which would have to come before any post-op.
+    """
+    wraps, padding = [], []
+    for extent, stride in zip(extents, strides, strict=True):
+        start = (max(extent - stride, 0) + transpose_kernel) // 2
+        before, after = (extent - 1 - start) // stride, (stride - 1 + start) // stride
+        wraps.append((before, after))
+        padding.append((extent - 1 - start - before * stride, stride - 1 + start - after * stride))
+    return jnp.pad(x, [(0, 0), *wraps, (0, 0)], mode="wrap"), padding
+
+
+def conv_transpose(
+    layer: Any,
+    padding: Any,
+    post_ops: PostOps | None,
+    inputs: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array | None,
+) -> jax.Array:
+    """Either `ConvTranspose`, which has no hook, on promoted arrays and canonical padding."""
+    batch, size = batch_shape(layer, inputs), kernel.shape[:-2]
+    strides, dilation = (
+        arguments.integers_per_axis(name, 1 if value is None else value, len(size), 1)
+        for name, value in (("strides", layer.strides), ("kernel_dilation", layer.kernel_dilation))
+    )
+    x = inputs.reshape(math.prod(batch), *inputs.shape[len(batch) :])
+    if isinstance(padding, str):
+        padding = arguments.choice("padding", padding, ("same", "valid", "circular"))
+    if padding == "circular":
+        extents = tuple(d * (k - 1) + 1 for k, d in zip(size, dilation, strict=True))
+        x, padding = _wrap_around(x, extents, strides, bool(layer.transpose_kernel))
+    y = lax_forms.convolve_transposed(
+        x,
+        kernel,
+        strides,
+        padding,
+        rhs_dilation=dilation,
+        transpose_kernel=layer.transpose_kernel,
+        feature_group_count=layer.feature_group_count,
+        precision=layer.precision,
+        preferred_element_type=layer.preferred_element_type,
+        tail=_tail(bias, post_ops, batch),
+    )
+    return y.reshape(*batch, *y.shape[1:])

@@ -1,0 +1,154 @@
+"""Matrix products, and the inner product of a fully connected layer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_xpu_dnn.api import fusion
+from jax_xpu_dnn.api.fusion import Factor, Operand, PostOps
+from jax_xpu_dnn.api.geometry import LAYOUTS
+from jax_xpu_dnn.core import arguments
+from jax_xpu_dnn.core.quantized import Quantized
+from jax_xpu_dnn.core.types import Shape
+from jax_xpu_dnn.operations.matmul import Matmul
+
+# The labels of the matrix axes. Batch axes and further summed axes follow.
+_ROW, _COLUMN, _DEPTH = range(3)
+
+Labels = list[int | None]
+
+
+def _factor(name: str, operand: jax.Array | Quantized, labels: Labels, result: Shape) -> Factor:
+    """An axis without a label has size 1, and is dropped."""
+    kept = [label for label in labels if label is not None]
+
+    def to_result(scale: jax.Array) -> jax.Array:
+        order = [kept.index(label) for label in result if label in kept]
+        shape = [scale.shape[kept.index(label)] if label in kept else 1 for label in result]
+        return scale.transpose(order + [i for i in range(len(kept)) if i not in order]).reshape(
+            shape
+        )
+
+    return fusion.factor(
+        name,
+        operand,
+        sums=tuple(
+            n if label in result else 1 for label, n in zip(labels, operand.shape, strict=True)
+        ),
+        arrange=lambda x: x.squeeze([i for i, label in enumerate(labels) if label is None]),
+        to_result=to_result,
+    )
+
+
+def _matrix_labels(rank: int, own: int, depth_first: bool) -> Labels:
+    return [_DEPTH] if rank == 1 else [_DEPTH, own] if depth_first else [own, _DEPTH]
+
+
+def _batch_labels(a: Shape, b: Shape) -> tuple[Labels, Labels, Shape]:
+    """Labels the batch axes of both operands and of the result; one that is stretched gets none."""
+    rank = max(len(a), len(b))
+    result = tuple(range(_DEPTH + 1, _DEPTH + 1 + rank))
+
+    def labels(own: Shape, other: Shape) -> Labels:
+        other = ((1,) * rank + other)[rank + len(other) - len(own) :]
+        if any(n != m and 1 not in (n, m) for n, m in zip(own, other, strict=True)):
+            raise ValueError(f"the batch axes of a, {a}, and of b, {b}, do not broadcast")
+        return [
+            None if n == 1 and m != 1 else label
+            for label, n, m in zip(result[rank - len(own) :], own, other, strict=True)
+        ]
+
+    return labels(a, b), labels(b, a), result
+
+
+def matmul(
+    a: Operand,
+    b: Operand,
+    bias: ArrayLike | None = None,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    post_ops: PostOps = (),
+    out_dtype: DTypeLike | None = None,
+    out_scale: ArrayLike | None = None,
+    out_zero_point: ArrayLike | None = None,
+    precision: Any = None,
+) -> Any:
+    """`a @ b + bias`, then `post_ops`. It broadcasts like `jnp.matmul`, but copies no operand.
+
+    `transpose_a` and `transpose_b` swap an operand's last two axes, and leave a vector as it is.
+    `bias` broadcasts over any axes of the result.
+    """
+    a, b = fusion.as_operand("a", a), fusion.as_operand("b", b)
+    shapes = f"a has shape {a.shape} and b {b.shape}"
+    if a.ndim == 0 or b.ndim == 0:
+        raise ValueError(f"a and b must each have at least one axis: {shapes}")
+    a_labels, b_labels, result = _batch_labels(a.shape[:-2], b.shape[:-2])
+    a_labels += _matrix_labels(a.ndim, _ROW, arguments.flag("transpose_a", transpose_a))
+    b_labels += _matrix_labels(b.ndim, _COLUMN, not arguments.flag("transpose_b", transpose_b))
+    depths = a.shape[a_labels.index(_DEPTH)], b.shape[b_labels.index(_DEPTH)]
+    if depths[0] != depths[1]:
+        raise ValueError(
+            f"the contracted axes must have one size, not {depths[0]} and {depths[1]}: {shapes}, "
+            f"with transpose_a={transpose_a} and transpose_b={transpose_b}"
+        )
+    result += tuple(label for label in (_ROW, _COLUMN) if label in a_labels + b_labels)
+    lhs, rhs = (tuple(x for x in labels if x is not None) for labels in (a_labels, b_labels))
+    return fusion.run(
+        Matmul(lhs, rhs, result),
+        _factor("a", a, a_labels, result),
+        _factor("b", b, b_labels, result),
+        bias,
+        post_ops=post_ops,
+        out_dtype=out_dtype,
+        out_scale=out_scale,
+        out_zero_point=out_zero_point,
+        precision=precision,
+    )
+
+
+def inner_product(
+    x: Operand,
+    w: Operand,
+    bias: ArrayLike | None = None,
+    *,
+    layout: str = "channels_last",
+    post_ops: PostOps = (),
+    out_dtype: DTypeLike | None = None,
+    out_scale: ArrayLike | None = None,
+    out_zero_point: ArrayLike | None = None,
+    precision: Any = None,
+) -> Any:
+    """A fully connected layer over all axes of `x` but the first; the result is `[N, O]`.
+
+    | `layout`         | x            | w            |
+    | "channels_last"  | `[N, *S, C]` | `[*S, C, O]` |
+    | "channels_first" | `[N, C, *S]` | `[O, C, *S]` |
+    """
+    x, w = fusion.as_operand("x", x), fusion.as_operand("w", w)
+    last = arguments.choice("layout", layout, LAYOUTS) == "channels_last"
+    if not 2 <= x.ndim <= 5:
+        raise ValueError(f"x must have a rank from 2 to 5, but its shape is {x.shape}")
+    if x.shape[1:] != (w.shape[:-1] if last else w.shape[1:]):
+        raise ValueError(
+            f"w has shape {w.shape}, but in layout {layout!r} it must have the sizes {x.shape[1:]} "
+            f"of x {'before' if last else 'after'} its output channels"
+        )
+    summed = tuple(range(_DEPTH, _DEPTH + x.ndim - 1))
+    problem = Matmul(
+        (_ROW, *summed), (*summed, _COLUMN) if last else (_COLUMN, *summed), (_ROW, _COLUMN)
+    )
+    return fusion.run(
+        problem,
+        _factor("x", x, [*problem.lhs], problem.result),
+        _factor("w", w, [*problem.rhs], problem.result),
+        bias,
+        post_ops=post_ops,
+        out_dtype=out_dtype,
+        out_scale=out_scale,
+        out_zero_point=out_zero_point,
+        precision=precision,
+    )

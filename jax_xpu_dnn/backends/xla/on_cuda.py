@@ -1,0 +1,124 @@
+"""The "xla" backend's sums on an NVIDIA GPU, in the forms that XLA hands to cuDNN and cuBLAS."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, cast
+
+import jax
+import numpy as np
+from jax import lax
+
+from jax_xpu_dnn.backends.xla import generic
+from jax_xpu_dnn.core.call import Call
+from jax_xpu_dnn.operations.convolution import Convolution, Pass, channels_last
+
+
+def _transposed(
+    linear: Callable[..., jax.Array], like: jax.Array, cotangent: jax.Array
+) -> jax.Array:
+    result: jax.Array = jax.linear_transpose(linear, like)(cotangent)[0]
+    return result
+
+
+# XLA counts the terms of some shorter sums twice.
+_SHORTEST_INT8_SUM = 64
+
+
+def _padding(problem: Convolution) -> list[tuple[int, int]]:
+    """The same on both sides where that gives the same result: for anything else XLA copies x."""
+    pads = []
+    for axis, low in enumerate(problem.padding):
+        stride = problem.stride[axis]
+        needed = (problem.output_size[axis] - 1) * stride + problem.extent[axis]
+        high = needed - problem.input_size[axis] - low
+        alike = (side for side in (low, 0) if high <= side < high + stride)
+        pads.append((low, next(alike, high)))
+    return pads
+
+
+def _is_ordinary(problem: Convolution) -> bool:
+    """Whether sizes are known, and no pass has a negative padding or two dilations."""
+    if problem.sparse_axes or problem.is_strided_and_dilated:
+        return False
+    sizes = problem.input_size + problem.output_size + problem.padding + problem.kernel_size
+    if any(map(jax.export.is_symbolic_dim, sizes)):
+        return False
+    axes = zip(_padding(problem), problem.extent, strict=True)
+    return all(0 <= side < extent for sides, extent in axes for side in sides)
+
+
+def _as_cudnn_takes_it(
+    problem: Convolution, lhs: jax.Array, rhs: jax.Array, **options: Any
+) -> jax.Array:
+    """A lax convolution or JAX's own transposes of it, which are the forms that XLA recognises."""
+    forward = functools.partial(
+        lax.conv_general_dilated,
+        window_strides=problem.stride,
+        padding=_padding(problem),
+        rhs_dilation=problem.dilation,
+        dimension_numbers=channels_last(len(problem.kernel_size)),
+        feature_group_count=problem.groups,
+        precision=options["precision"],
+    )
+    lhs, rhs = (x.astype(options["preferred_element_type"]) for x in (lhs, rhs))
+    if problem.kind is Pass.FORWARD:
+        return forward(lhs, rhs)
+    result = lax.full_like(lhs, 0, shape=problem.result_shape(lhs.shape, rhs.shape))
+    if problem.kind is Pass.WEIGHTS:
+        return _transposed(lambda w: forward(lhs, w), result, rhs)
+    # XLA knows a data gradient by its reversed weights. Without the barrier, the reversal would
+    # cancel against the one that `conv_transpose` makes.
+    w = lax.optimization_barrier(rhs) if any(stride > 1 for stride in problem.stride) else rhs
+    return _transposed(lambda x: forward(x, w), result, lhs)
+
+
+def _may_round_sums(call: Call) -> bool:
+    """Whether 16-bit sums may take the result's type before the epilogue, as in stock JAX.
+
+    For f32 sums XLA widens both operands of a convolution, and writes a matmul's result at twice
+    the size. A sum can overflow f16, so there no step may follow that would scale it back.
+    """
+    if not call.is_fused:
+        return True
+    keeps_range = all(step.name in ("add", "sum", "relu", "relu6") for step in call.steps)
+    quick = call.backend == "auto" and call.precision != lax.Precision.HIGHEST
+    return quick and (keeps_range or call.out_dtype != np.float16)
+
+
+def _in_float64(
+    contract: Callable[..., jax.Array], call: Call, lhs: jax.Array, rhs: jax.Array, sum_type: Any
+) -> jax.Array:
+    """Sums of integers, which are exact there."""
+    with jax.enable_x64(True):
+        wide = contract(call, lhs.astype(np.float64), rhs.astype(np.float64), np.dtype(np.float64))
+        return lax.round(wide).astype(np.int64).astype(sum_type)
+
+
+def _float_sum_type(call: Call, lhs: jax.Array, rhs: jax.Array, sum_type: Any) -> Any:
+    is_narrow = lhs.dtype == rhs.dtype == call.out_dtype and _may_round_sums(call)
+    return call.out_dtype if is_narrow else sum_type
+
+
+def _multiply(call: Call, lhs: jax.Array, rhs: jax.Array, sum_type: np.dtype[Any]) -> jax.Array:
+    if not np.issubdtype(sum_type, np.integer):
+        return generic.contract(call, lhs, rhs, _float_sum_type(call, lhs, rhs, sum_type))
+    if not (lhs.dtype == rhs.dtype == np.int8 and sum_type == np.int32):
+        return generic.contract(call, lhs, rhs, sum_type)
+    depth = call.problem.depth(lhs.shape, rhs.shape)
+    if isinstance(depth, int) and depth >= _SHORTEST_INT8_SUM:
+        return call.problem.reference(lhs, rhs, preferred_element_type=sum_type)
+    return _in_float64(_multiply, call, lhs, rhs, sum_type)
+
+
+def _convolve(call: Call, lhs: jax.Array, rhs: jax.Array, sum_type: np.dtype[Any]) -> jax.Array:
+    if np.issubdtype(sum_type, np.integer):  # cuDNN has no convolution of integers.
+        return _in_float64(_convolve, call, lhs, rhs, sum_type)
+    problem = cast(Convolution, call.problem)
+    form = functools.partial(problem.over_outer_axes, _as_cudnn_takes_it)
+    sum_type = _float_sum_type(call, lhs, rhs, sum_type)
+    return generic.contract(call, lhs, rhs, sum_type, form if _is_ordinary(problem) else None)
+
+
+evaluate = functools.partial(generic.evaluate, sums={"matmul": _multiply, "convolution": _convolve})

@@ -1,0 +1,1 @@
+"""What is computed, apart from where: types, steps and their formulas, quantization, checks."""

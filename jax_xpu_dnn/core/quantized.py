@@ -1,0 +1,187 @@
+"""8-bit arrays with their scales and zero points."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_xpu_dnn.core import arguments, epilogue
+from jax_xpu_dnn.core.types import BYTE_TYPES, Shape
+
+# The kernels keep `value - zero_point` in 16 bits.
+ZERO_POINT_LIMIT = 255
+
+NO_DERIVATIVE = (
+    "quantization has no derivative: put jax.lax.stop_gradient on the input of quantize, "
+    "or on the inputs of an operation that has an out_scale"
+)
+
+
+def align(name: str, parameter: jax.Array, shape: Shape) -> jax.Array:
+    """Gives a scale or zero point the rank of `shape`, whose sizes its own must divide."""
+    aligned = (1,) * (len(shape) - parameter.ndim) + parameter.shape
+    if len(aligned) != len(shape) or not all(
+        blocks in (1, size) or (blocks > 0 and size % blocks == 0)
+        for blocks, size in zip(aligned, shape, strict=True)
+    ):
+        raise ValueError(
+            f"{name} has shape {parameter.shape}: counted from the last axis, each of its sizes "
+            f"must be 1 or divide that of {shape}"
+        )
+    return parameter.reshape(aligned)
+
+
+def expand(name: str, parameter: jax.Array, shape: Shape) -> jax.Array:
+    """Repeats each block's entry, so that `parameter` broadcasts to `shape`."""
+    parameter = align(name, parameter, shape)
+    for axis, size in enumerate(shape):
+        if parameter.shape[axis] not in (1, size):
+            if jnp.issubdtype(parameter.dtype, jnp.floating):  # So that its gradient rounds once.
+                parameter = parameter.astype(jnp.promote_types(parameter.dtype, jnp.float32))
+            parameter = jnp.repeat(parameter, size // parameter.shape[axis], axis)
+    return parameter
+
+
+def as_scale(name: str, scale: ArrayLike) -> jax.Array:
+    result = arguments.real_array(name, scale)
+    return result if jnp.issubdtype(result.dtype, jnp.floating) else result.astype(jnp.float32)
+
+
+def as_divisor(name: str, scale: ArrayLike) -> jax.Array:
+    result = as_scale(name, scale)
+    known = arguments.known_value(scale)
+    if known is not None and not np.all(np.isfinite(known) & (known != 0)):
+        raise ValueError(f"{name} must be finite and not zero, but it is {known}")
+    return result
+
+
+def as_zero_point(name: str, zero_point: ArrayLike) -> jax.Array:
+    result = arguments.real_array(name, zero_point)
+    known = arguments.known_value(zero_point)
+    if known is None:
+        if not jnp.issubdtype(result.dtype, jnp.integer):
+            raise TypeError(f"{name} must have an integer type, not {result.dtype}")
+    elif np.any(known != np.clip(known.astype(float).round(), -ZERO_POINT_LIMIT, ZERO_POINT_LIMIT)):
+        raise ValueError(
+            f"{name} must hold integers from {-ZERO_POINT_LIMIT} to {ZERO_POINT_LIMIT}, not {known}"
+        )
+    return result.astype(jnp.int32)
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Quantized:
+    """The real array `(values - zero_point) * scale`, as a pytree.
+
+    `values` is int8 or uint8. `scale` and `zero_point` broadcast against it; an axis may also have
+    a length that divides the values', and each entry then covers a block.
+    """
+
+    values: jax.Array
+    scale: jax.Array
+    zero_point: jax.Array
+
+    def __init__(self, values: ArrayLike, scale: ArrayLike, zero_point: ArrayLike = 0) -> None:
+        self.values = arguments.array("values", values)
+        arguments.dtype("the type of values", self.values.dtype, BYTE_TYPES)
+        self.scale = as_scale("scale", scale)
+        self.zero_point = as_zero_point("zero_point", zero_point)
+        align("scale", self.scale, self.shape)
+        align("zero_point", self.zero_point, self.shape)
+
+    @property
+    def shape(self) -> Shape:
+        return self.values.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.values.ndim
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.values.dtype
+
+    def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
+        """The real values, computed in at least f32 and rounded once."""
+        wide = jnp.promote_types(dtype, jnp.float32)
+        scale = expand("scale", self.scale, self.shape).astype(wide)
+        zero_point = expand("zero_point", self.zero_point, self.shape).astype(wide)
+        return ((self.values.astype(wide) - zero_point) * scale).astype(dtype)
+
+    def __repr__(self) -> str:
+        return f"Quantized({self.values!r}, scale={self.scale!r}, zero_point={self.zero_point!r})"
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, jax.Array]], None]:
+        names = ("values", "scale", "zero_point")
+        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names], None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, leaves: Sequence[Any]) -> Quantized:
+        # JAX fills pytrees with placeholders, so the checks of __init__ must not run.
+        result = object.__new__(cls)
+        result.values, result.scale, result.zero_point = leaves
+        return result
+
+
+@jax.custom_jvp
+def _refuse_derivative(x: jax.Array) -> jax.Array:
+    return x
+
+
+@_refuse_derivative.defjvp
+def _raise_no_derivative(primals: Any, tangents: Any) -> Any:
+    raise TypeError(NO_DERIVATIVE)
+
+
+def _reduced_axes(axis: int | Sequence[int] | None, rank: int) -> tuple[int, ...]:
+    entries: Any = () if axis is None else axis if arguments.is_sequence(axis) else (axis,)
+    kept = [arguments.integer("axis", entry) for entry in entries]
+    if not all(-rank <= entry < rank for entry in kept):
+        raise ValueError(f"axis={axis!r} is out of range for x, which has {rank} axes")
+    return tuple(sorted(set(range(rank)) - {entry % rank for entry in kept}))
+
+
+def quantize(
+    x: ArrayLike,
+    dtype: DTypeLike = jnp.int8,
+    *,
+    axis: int | Sequence[int] | None = None,
+    scale: ArrayLike | None = None,
+    zero_point: ArrayLike | None = None,
+) -> Quantized:
+    """Rounds `x / scale + zero_point` to int8 or uint8, half to even, and saturates.
+
+    What is not given is computed, with one value per index of `axis`. int8 gets the scale
+    `max|x| / 127` and zero point 0; uint8 covers the range of `x`, widened to hold 0.
+    """
+    dtype = arguments.dtype("dtype", dtype, BYTE_TYPES)
+    x = arguments.real_array("x", x)
+    real = _refuse_derivative(x.astype(jnp.promote_types(x.dtype, jnp.float32)))
+    reduced = _reduced_axes(axis, real.ndim)
+    finite = jnp.where(jnp.isfinite(real), real, 0)
+    low = finite.min(reduced, keepdims=axis is not None, initial=0)
+    high = finite.max(reduced, keepdims=axis is not None, initial=0)
+    signed = dtype == np.int8
+
+    if scale is None:
+        span, steps = (jnp.maximum(high, -low), 127) if signed else (high - low, 255)
+        step = epilogue.divide(span, steps)
+        scale = jnp.where(step > 0, step, 1)
+    else:
+        scale = _refuse_derivative(as_divisor("scale", scale))
+    divisor = expand("scale", scale, real.shape).astype(real.dtype)
+    if zero_point is not None:
+        zero_point = as_zero_point("zero_point", zero_point)
+    elif signed:
+        zero_point = jnp.zeros(scale.shape, jnp.int32)
+    else:
+        step = scale if scale.ndim == 0 else divisor
+        zero_point = jnp.clip(jnp.round(epilogue.divide(-low, step)), 0, 255).astype(jnp.int32)
+
+    operands = (divisor, expand("zero_point", zero_point, real.shape))
+    values = epilogue.convert(epilogue.apply([epilogue.Step("quantize")], real, operands), dtype)
+    return Quantized(values, scale, zero_point)

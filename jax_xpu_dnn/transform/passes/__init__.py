@@ -1,0 +1,1 @@
+"""The passes of `accelerate`, and the patterns that they look for."""
