@@ -10,8 +10,6 @@ from jax.sharding import AxisType, NamedSharding
 
 import jax_xpu_dnn as xdnn
 
-pytestmark = pytest.mark.usefixtures("native")
-
 MESH = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
 WHOLE, ROWS, COLUMNS = (NamedSharding(MESH, jax.P(*x)) for x in ([], ["data"], [None, "data"]))
 X = np.arange(16, dtype=np.float32).reshape(4, 4)

@@ -17,8 +17,6 @@ import jax_xpu_dnn as xdnn
 from jax_xpu_dnn.transform.calling import contents
 from tests.transform.checks import assert_same, conv, random
 
-pytestmark = pytest.mark.usefixtures("native")
-
 X, W = random((2, 5, 5, 3), (3, 3, 3, 3))
 
 

@@ -15,8 +15,6 @@ import pytest
 import jax_xpu_dnn as xdnn
 from tests.transform.checks import assert_same, random
 
-pytestmark = pytest.mark.usefixtures("native")
-
 X, W = random((2, 3), (3, 3))
 
 

@@ -12,8 +12,6 @@ from flax import nnx
 import jax_xpu_dnn as xdnn
 from tests.transform.checks import assert_same, random
 
-pytestmark = pytest.mark.usefixtures("native")
-
 X, W = random((2, 5, 5, 3), (3, 3, 3, 3))
 
 

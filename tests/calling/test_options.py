@@ -12,8 +12,6 @@ import jax_xpu_dnn as xdnn
 from tests.harness import custom_calls
 from tests.transform.checks import assert_same, random
 
-pytestmark = pytest.mark.usefixtures("native")
-
 X, W = random((3, 3), (3, 3))
 
 
