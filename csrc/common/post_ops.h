@@ -1,5 +1,5 @@
 // The formula of every step of the epilogue, for scalars and vectors alike.
-// jax_xpu_dnn/epilogue.py has the same steps under the same names.
+// jax_xpu_dnn/core/epilogue.py has the same steps under the same names.
 #pragma once
 
 #include "common/types.h"

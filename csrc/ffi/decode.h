@@ -11,7 +11,7 @@ namespace xdnn {
 
 using Integers = std::span<const std::int64_t>;
 
-// jax_xpu_dnn/problem.py describes the order of the operands.
+// jax_xpu_dnn/core/call.py describes the order of the operands.
 struct Call {
   std::vector<Array> operands, results;
   std::string_view steps;  // Names with commas between them; ":quantized" may follow a name.

@@ -1,4 +1,4 @@
-"""Our kernels flush subnormal numbers, or keep them, as XLA does."""
+"""Our CPU kernels flush subnormal numbers, or keep them, as XLA does."""
 
 import contextlib
 
@@ -12,6 +12,10 @@ from jax_xpu_dnn.core import epilogue
 from tests import oracle
 from tests.cases import Case, three_passes
 from tests.harness import BF16, F16, F32, F64, through_epilogue
+
+pytestmark = pytest.mark.cpu_kernels(
+    "the others keep their device's own mode for subnormal numbers"
+)
 
 SMALLEST, SMALLEST_NORMAL = 2.0**-149, 2.0**-126
 TINY = np.array([SMALLEST, 3 * SMALLEST, 1e-42, 1e-40, 1.1e-38], F32)
