@@ -12,7 +12,7 @@ import jax
 import jaxlib
 from jax.experimental import checkify
 from jax.extend import linear_util
-from jax.extend.core import JaxprEqn, Primitive, primitives
+from jax.extend.core import JaxprEqn, Primitive, primitives, take_current_trace
 from jax.interpreters import mlir
 
 Rule = Callable[..., Any]
@@ -153,12 +153,25 @@ def is_traced_directly_by_jit() -> bool:
     modules = (
         frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
     )
-    for module in itertools.dropwhile(lambda name: name.startswith(f"{__package__}."), modules):
-        if module == "jax._src.pjit":
-            return True
-        if not module.startswith("jax._src.") or module == "jax._src.api":  # Such as `jax.grad`.
-            break
-    return False
+    outside = itertools.dropwhile(lambda name: name.startswith(f"{__package__}."), modules)
+    in_jax = set(itertools.takewhile(lambda name: name.startswith("jax._src."), outside))
+    # The second has `grad`, and `eval_shape` and `make_jaxpr`, which use `jit` to trace.
+    return "jax._src.pjit" in in_jax and "jax._src.api" not in in_jax
+
+
+def lowers_for_export(options: dict[str, Any]) -> bool:
+    """Whether these options of `Traced.lower` come from `jax.export`."""
+    return bool(getattr(options.get("_private_parameters"), "for_export", False))
+
+
+def current_trace() -> Any:
+    with take_current_trace() as trace:
+        return trace
+
+
+def belongs_to(trace: Any, value: Any) -> bool:
+    """Whether a value is a tracer of this trace, and so is useless once that has ended."""
+    return isinstance(value, jax.core.Tracer) and value._trace is trace
 
 
 def set_checkify_rule(primitive: Any, rule: Rule) -> None:

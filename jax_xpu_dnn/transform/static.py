@@ -11,12 +11,13 @@ import jax
 import numpy as np
 
 _TRACED = object()
+_TYPES = (jax.ShapeDtypeStruct, jax.core.ShapedArray)
 
 
 def is_array(leaf: Any) -> bool:
     if isinstance(leaf, (np.ndarray, np.generic)):
         return leaf.dtype.kind not in "OSUMm"
-    return isinstance(leaf, (jax.Array, jax.core.Tracer, jax.Ref, jax.ShapeDtypeStruct))
+    return isinstance(leaf, (jax.Array, jax.core.Tracer, jax.Ref, *_TYPES))
 
 
 def key(leaf: Any) -> tuple[type, Any]:

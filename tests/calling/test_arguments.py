@@ -118,6 +118,47 @@ def test_a_number_may_be_needed_only_on_a_later_call():
     assert_same([ours(x, False, 2), ours(x, True, 2), ours(x, False, 3)], [x * 2, x[:2], x * 3])
 
 
+def test_a_number_that_one_mode_needs_is_traced_in_the_others(caplog):
+    def function(x, n, debug):
+        return x[:n] if debug else x * n
+
+    ours = xdnn.accelerate(function)
+    ours(X, 1, True)
+    expected = [X * n for n in range(3)]
+    with jax.log_compiles():
+        assert_same([ours(X, n, False) for n in range(3)], expected)
+    assert compilations(caplog, "function") == 1
+
+
+def test_a_number_that_ends_in_a_static_field_is_static():
+    def create(w, rate):
+        return TrainState.create(apply_fn=None, params={"w": w}, tx=optax.sgd(rate))
+
+    state = xdnn.accelerate(create)(W, 0.5)
+    assert_same(state.apply_gradients(grads={"w": W}).params["w"], W / 2)
+    with pytest.raises(TypeError, match="returned a traced array inside a static field"):
+        xdnn.accelerate(create)(W, jnp.float32(0.5))
+
+
+def test_a_static_field_may_hold_a_value_of_an_outer_trace():
+    def outer(scale):
+        return xdnn.accelerate(lambda: jax.tree_util.Partial(lambda x: x * scale))()(X)
+
+    assert_same(jax.jit(outer)(2.0), X * 2)
+
+
+def test_a_number_that_a_callback_closes_over_is_static():
+    def function(x, scale):
+        return jax.pure_callback(lambda x: np.asarray(x) * scale, jax.typeof(x), x)
+
+    assert_same([xdnn.accelerate(function)(X, scale) for scale in (2.0, 4.0)], [X * 2, X * 4])
+
+
+def test_a_call_with_an_array_does_not_decide_for_one_with_a_number():
+    ours = xdnn.accelerate(lambda x, n: x[:n] if x.ndim > 1 else x * n)
+    assert_same([ours(X[0, 0, 0], jnp.asarray(1)), ours(X, 1)], [X[0, 0, 0], X[:1]])
+
+
 def test_many_needed_numbers_take_few_traces(caplog):
     traces = []
 
@@ -167,6 +208,7 @@ def test_booleans_enums_and_the_numbers_of_equinox_modules_stay_static():
     [
         (lambda n: {"n": n}, r"argument settings\['n'\] is static"),
         (lambda n: {"n": 1, "label": str(n)}, r"argument settings\['label'\] is static"),
+        (lambda n: {"n": 1, "model": Plain(np.float32(n))}, r"settings\['model'\] is static"),
         (lambda n: {"n": 1, f"key{n}": X}, "structure of the argument settings"),
     ],
 )

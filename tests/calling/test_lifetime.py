@@ -74,9 +74,10 @@ def test_a_model_that_is_wrapped_anew_after_each_update_is_traced_once():
     assert len(TRACES) == 1
 
 
-def test_a_living_pytree_keeps_its_programs():
+@pytest.mark.parametrize("partial", [functools.partial, jax.tree_util.Partial])
+def test_a_living_function_with_arrays_keeps_its_programs(partial):
     traces, w = [], W + 1
-    function = jax.tree_util.Partial(lambda x: traces.append(None) or x @ w)
+    function = partial(lambda v, x: traces.append(None) or x @ w @ v, W)
     xdnn.accelerate(function)(X)
     gc.collect()
     xdnn.accelerate(function)(X)
@@ -99,6 +100,13 @@ def test_a_method_that_is_wrapped_anew_sees_its_object_as_it_is_now(values):
     model, earlier = Plain(), []
     for model.w in values:
         earlier.append(xdnn.accelerate(model.predict))
+        assert_same(earlier[-1](X), X * model.w)
+
+
+def test_a_pytree_over_a_method_sees_new_arrays():
+    model, earlier = Plain(), []
+    for model.w in X, -X:
+        earlier.append(xdnn.accelerate(jax.tree_util.Partial(model.predict)))
         assert_same(earlier[-1](X), X * model.w)
 
 

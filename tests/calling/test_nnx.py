@@ -1,6 +1,9 @@
 """Flax nnx objects under `accelerate`: they are updated in place, as under `nnx.jit`."""
 
 import functools
+import gc
+import types
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -203,6 +206,46 @@ def test_a_python_number_in_a_variable_is_traced():
     for _ in range(3):
         step(variable)
     assert (variable[...], len(traces)) == (3, 1)
+
+
+@pytest.mark.parametrize("args", [(), (nnx.Variable(0),)])
+def test_a_new_model_keeps_its_tied_variables(args):
+    def create(*_):
+        first, second = Counter(), Counter()
+        second.count = first.count
+        return {"first": first, "second": second}
+
+    made = xdnn.accelerate(create)(*args)
+    assert made["first"].count is made["second"].count
+    np.testing.assert_array_equal(made["first"].count[...], [0, 0])
+
+
+def test_a_static_attribute_takes_a_number_but_no_traced_array():
+    def remember(model, value):
+        model.last = nnx.static(types.SimpleNamespace(value=value))
+
+    model = Counter()
+    xdnn.accelerate(remember)(model, 3)
+    assert (type(model.last.value), model.last.value) == (int, 3)
+    with pytest.raises(TypeError, match="traced array inside a static field"):
+        xdnn.accelerate(remember)(Counter(), X)
+
+
+def test_a_model_that_holds_its_accelerated_method_is_freed():
+    model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    model.fast = xdnn.accelerate(model.__call__)
+    model.fast(jnp.ones(2))
+    reference = weakref.ref(model)
+    del model
+    for _ in range(3):
+        gc.collect()
+    assert reference() is None
+
+
+def test_tracing_alone_may_drop_updates():
+    ours = xdnn.accelerate(call)
+    assert jax.eval_shape(ours, Counter(), jnp.ones(2)).shape == (2,)
+    assert jax.make_jaxpr(ours)(Counter(), jnp.ones(2)).out_avals[0].shape == (2,)
 
 
 def test_jit_around_it_refuses_to_lose_updates():

@@ -145,6 +145,20 @@ def test_a_call_after_compiling_does_not_compile_again(caplog):
     assert "XLA compilation" not in caplog.text
 
 
+def test_the_stages_leave_the_compiled_programs_alone(caplog):
+    ours = xdnn.accelerate(lambda pair: pair[0] @ pair[1])
+    expected = ours((X, W))
+    ours.eval_shape((jax.typeof(X), W))
+    with jax.log_compiles():
+        assert_same(ours((X, W)), expected)
+    assert "XLA compilation" not in caplog.text
+
+
+def test_export_refuses_what_it_could_not_call():
+    with pytest.raises(TypeError, match=r"export jax\.jit\(accelerate\(fn\)\) instead"):
+        jax.export.export(xdnn.accelerate(jax.tree_util.Partial(layer, X)))(W)
+
+
 def test_export_takes_it_as_it_takes_jit():
     with xdnn.use_backend("auto"):
         exported = jax.export.export(xdnn.accelerate(layer))(X, W)

@@ -106,7 +106,6 @@ class Signature:
             declared = isinstance(value, Declared)
             self.parameters.append(Parameter(key, name, treedef, range(start, end), declared))
         self.known_roles: dict[tuple[type, ...], Roles] = {}  # By the classes of the leaves.
-        self._needed: set[int] = set()
 
     def roles(self, arguments: Arguments) -> Roles:
         if (known := self.known_roles.get(arguments.classes)) is not None:
@@ -118,13 +117,8 @@ class Signature:
         plain = (*contents.ATOMS, types.FunctionType, Declared)
         objects = tuple(i for i in others if classes[i] not in plain)
         roles = Roles(tuple(sorted({*others} - {*numbers})), objects, numbers)
-        roles = self.known_roles[classes] = roles.with_static(self._needed)
+        self.known_roles[classes] = roles
         return roles
-
-    def keep_static(self, numbers: Iterable[int]) -> None:
-        """Records that the function needs the values of the numbers at these positions."""
-        self._needed.update(numbers)
-        self.known_roles = {}
 
     @functools.cached_property
     def leaf_names(self) -> list[str]:

@@ -16,6 +16,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_xpu_dnn import compat
+
 # NumPy arrays can change in place, so every call reads them. This much takes tens of milliseconds.
 MAX_NUMPY_BYTES = 64 << 20
 
@@ -53,10 +55,9 @@ def arrays_in(
             stack += gc.get_referents(value)
 
 
-def tracers_in(value: Any, *, closures: bool = False) -> dict[int, Any]:
-    """By their ids."""
-    arrays = arrays_in([value], closures=closures)
-    return {id(array): array for array in arrays if isinstance(array, jax.core.Tracer)}
+def holds_tracer(value: Any, trace: Any) -> bool:
+    """Whether an object, or a function in it, holds an array that belongs to this trace."""
+    return any(compat.belongs_to(trace, array) for array in arrays_in([value], closures=True))
 
 
 def _is_wrapper(value: Any) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import itertools
 import sys
 import traceback
@@ -14,12 +13,12 @@ from typing import Any, TypeVar
 from jax_xpu_dnn.transform.calling import nnx_state
 from jax_xpu_dnn.transform.calling.arguments import Arguments, Roles, Signature, Tree, declare
 from jax_xpu_dnn.transform.calling.options import Options
-from jax_xpu_dnn.transform.calling.program import Function, Program, TracingError
+from jax_xpu_dnn.transform.calling.program import Function, Program, may_need_values
 
 T = TypeVar("T")
 Use = Callable[[Program, Arguments], T]
 
-# Of each kind, signatures and programs, for one function. The oldest goes first.
+# In each of a function's caches. The oldest goes first.
 _MOST_KEPT = 1024
 
 # Each trial traces the function. The numbers that are undecided after the last one stay static.
@@ -32,10 +31,18 @@ _VALUES_BEFORE_WARNING = 8
 class Dispatcher:
     """The programs of one function under one set of options."""
 
-    def __init__(self, function: Function, options: Options) -> None:
-        self.function, self._options = function, options
+    def __init__(
+        self,
+        function: Function,
+        options: Options,
+        on_new_program: Callable[[list[Any]], None] | None = None,
+    ) -> None:
+        """`on_new_program` is shown the parts of the arguments that a program keeps alive."""
+        self.function, self._options, self._on_new_program = function, options, on_new_program
         self._signatures = collections.OrderedDict[Hashable, Signature]()
         self._programs = collections.OrderedDict[Hashable, Program]()
+        # By all else that is static: positions that include those of the numbers that are needed.
+        self._needed = collections.OrderedDict[Hashable, tuple[int, ...]]()
         self._values: dict[str, list[Any]] | None = {}  # By static argument. None after a warning.
         self._meets_objects = False
 
@@ -44,6 +51,7 @@ class Dispatcher:
             program.jitted.clear_cache()
         self._programs.clear()
         self._signatures.clear()
+        self._needed.clear()
         if self._values:
             self._values = {}
 
@@ -87,48 +95,49 @@ class Dispatcher:
         use: Use[T],
         for_stages: bool,
     ) -> T:
-        key = _key(signature, roles, arguments)
-        program = self._programs.get(key)
-        if (
-            not program
-            or program.fingerprints != signature.fingerprints(arguments.leaves, roles)
-            or (for_stages and not program.keeps_pytrees)
-        ):
+        key = mode = _key(signature, roles, arguments)
+        if needed := self._needed.get(mode):
+            roles = roles.with_static(needed)
+            key = _key(signature, roles, arguments)
+        # A program for the stages serves calls too, though it flattens their arguments twice.
+        programs = self._programs
+        program = (not for_stages and programs.get((key, False))) or programs.get((key, True))
+        if not program or program.fingerprints != signature.fingerprints(arguments.leaves, roles):
             program = Program(
                 self.function, self._options, signature, roles, arguments, keeps_pytrees=for_stages
             )
             self._add(program, arguments)
         try:
             return use(program, arguments)
-        except (TracingError, OverflowError):  # The second, for an int that JAX's type cannot hold.
-            if not roles.numbers:
+        except Exception as error:
+            if not (roles.numbers and may_need_values(error)):
                 raise
-        program = self._with_fewest_static(program, arguments)
-        signature.keep_static({*roles.numbers} - {*program.roles.numbers})
+        program = self._with_fewest_static(signature, roles, arguments, for_stages)
+        _remember(self._needed, mode, program.roles.static)
         self._add(program, arguments)
         return use(program, arguments)
 
     def _add(self, program: Program, arguments: Arguments) -> None:
-        _remember(self._programs, _key(program.signature, program.roles, arguments), program)
+        key = _key(program.signature, program.roles, arguments)
+        _remember(self._programs, (key, program.keeps_pytrees), program)
         self._warn_of_churn(program, arguments)
+        if self._on_new_program is not None:
+            leaves = (arguments.leaves[i] for i in program.roles.static)
+            self._on_new_program([arguments.treedef, *leaves])
 
-    def _with_fewest_static(self, failed: Program, arguments: Arguments) -> Program:
+    def _with_fewest_static(
+        self, signature: Signature, roles: Roles, arguments: Arguments, for_stages: bool
+    ) -> Program:
         """Finds by trial which numbers can be traced, after tracing all of them has failed.
 
         A need for a value shows as any kind of error, from a shape's check to a failed look-up. If
         the function fails with all its numbers static too, that error is the user's to see.
         """
-        signature, roles = failed.signature, failed.roles
 
         def traced(numbers: set[int]) -> Program:
             own = roles.with_static(numbers)
             program = Program(
-                self.function,
-                self._options,
-                signature,
-                own,
-                arguments,
-                keeps_pytrees=failed.keeps_pytrees,
+                self.function, self._options, signature, own, arguments, keeps_pytrees=for_stages
             )
             program.trace(arguments)
             return program
@@ -141,10 +150,13 @@ class Dispatcher:
             if not groups:
                 break
             group = groups.popleft()
-            with contextlib.suppress(TracingError, OverflowError):
+            try:
                 if fewer := static - {*group}:
                     static, best = fewer, traced(fewer)
                     continue
+            except Exception as error:
+                if not may_need_values(error):
+                    raise
             if len(group) > 1:
                 groups += group[: len(group) // 2], group[len(group) // 2 :]
         return best

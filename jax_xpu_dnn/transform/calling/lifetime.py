@@ -21,15 +21,13 @@ from jax_xpu_dnn.transform.calling.dispatch import Dispatcher
 from jax_xpu_dnn.transform.calling.options import Options, signature_of
 from jax_xpu_dnn.transform.calling.program import Function
 
-# By the id of a living function or model.
-_BY_OWNER: dict[int, dict[Hashable, Dispatcher]] = {}
+# By the id of a living function or model, then by options: its arrays' fingerprint and programs.
+_BY_OWNER: dict[int, dict[Hashable, tuple[Hashable, Dispatcher]]] = {}
 
-# A model that is a pytree passes its arrays as arguments, so models of one structure can share.
-_BY_STRUCTURE = weakref.WeakValueDictionary[Hashable, Dispatcher]()
-
-# Training replaces such a model with every step. These outlive their models, and are only for
-# structures that close over no arrays.
-_RECENT = collections.deque[Dispatcher](maxlen=16)
+# A model that is a pytree passes its arrays as arguments, and training replaces it with every step.
+# So models of one structure share programs, which outlive them unless they hold arrays.
+_BY_STRUCTURE = collections.OrderedDict[Hashable, Dispatcher]()
+_MOST_STRUCTURES = 64
 
 
 def _call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -64,42 +62,55 @@ def _described(fn: Callable[..., Any], reference: Callable[[], Any], carried: in
     return Function(reference, carried, name, signature, getattr(named, "__code__", None))
 
 
-def _belongings(owner: Any) -> dict[Hashable, Dispatcher] | None:
-    """What is kept for as long as `owner` lives, unless that cannot be known."""
-    if id(owner) not in _BY_OWNER:
-        try:
+def _holds_arrays(parts: list[Any]) -> bool:
+    return any(True for _ in contents.arrays_in(parts, closures=True, classes=True))
+
+
+def _kept_with(
+    owner: Any, parts: list[Any], key: Hashable, create: Callable[[], Dispatcher]
+) -> Dispatcher | None:
+    """The dispatcher that lives as long as `owner` does, while the arrays in `parts` stay the same.
+
+    None if either cannot be known.
+    """
+    try:
+        fingerprint = contents.fingerprint("fn", parts)
+        if id(owner) not in _BY_OWNER:
             weakref.finalize(owner, _BY_OWNER.pop, id(owner), None)
-        except TypeError:
-            return None
-    return _BY_OWNER.setdefault(id(owner), {})
+    except TypeError:
+        return None
+    kept = _BY_OWNER.setdefault(id(owner), {})
+    if key not in kept or kept[key][0] != fingerprint:
+        kept[key] = fingerprint, create()
+    return kept[key][1]
 
 
 def _for_function(fn: Callable[..., Any], options: Options) -> Dispatcher:
-    # The arrays of an object, such as a bound method's, may have changed since it was last wrapped.
-    is_fixed = not any(True for _ in contents.arrays_in([fn]))
-    kept = _belongings(fn) if is_fixed else None
-    if kept is None:
-        return Dispatcher(_described(fn, lambda: fn, 0), options)
-    if options.key not in kept:
-        kept[options.key] = Dispatcher(_described(fn, weakref.ref(fn), 0), options)
-    return kept[options.key]
+    kept = _kept_with(
+        fn, [fn], options.key, lambda: Dispatcher(_described(fn, weakref.ref(fn), 0), options)
+    )
+    return kept or Dispatcher(_described(fn, lambda: fn, 0), options)
 
 
 def _for_pytree(fn: Callable[..., Any], tree: Any, options: Options) -> Dispatcher:
     flat = nnx_state.flatten(tree, tag=None) if nnx_state.holds_object(tree) else tree
     leaves, structure = jax.tree.flatten(flat)
     objects = [x for x in leaves if not static.is_array(x) and type(x) not in contents.ATOMS]
-    # The dispatcher's programs keep these objects alive, or else nothing depends on which they are.
+    create = functools.partial(Dispatcher, _described(fn, lambda: _call, 1), options)
+    if _holds_arrays([structure, *objects]):
+        return _kept_with(fn, [structure, *objects], options.key, create) or create()
+
+    # Functions among the leaves may differ in their names and parameters.
     key = structure, tuple(map(id, objects)), options.key
-    dispatcher = _BY_STRUCTURE.get(key)
-    if dispatcher is None:
-        dispatcher = _BY_STRUCTURE[key] = Dispatcher(_described(fn, lambda: _call, 1), options)
-        closed_over = contents.arrays_in([structure, *objects], closures=True, classes=True)
-        if not any(True for _ in closed_over):
-            _RECENT.append(dispatcher)
-    kept = _belongings(fn.__self__ if isinstance(fn, types.MethodType) else fn)
-    if kept is not None:
-        kept[key] = dispatcher
+
+    def forget_if_it_holds_arrays(parts: list[Any]) -> None:
+        if _holds_arrays(parts):
+            _BY_STRUCTURE.pop(key, None)
+
+    dispatcher = _BY_STRUCTURE.pop(key, None) or create(forget_if_it_holds_arrays)
+    _BY_STRUCTURE[key] = dispatcher
+    if len(_BY_STRUCTURE) > _MOST_STRUCTURES:
+        _BY_STRUCTURE.popitem(last=False)
     return dispatcher
 
 

@@ -14,11 +14,13 @@ from typing import Any
 
 import jax
 
+from jax_xpu_dnn import compat
 from jax_xpu_dnn.backends.request import requested_backend
 from jax_xpu_dnn.transform.calling import contents, nnx_state
 from jax_xpu_dnn.transform.calling.arguments import Arguments, Parameter, Roles, Signature, Tree
 from jax_xpu_dnn.transform.calling.options import Options, leaf_shardings
 from jax_xpu_dnn.transform.calling.results import Results, ResultsWithUpdates
+from jax_xpu_dnn.transform.graph import distinct
 from jax_xpu_dnn.transform.rewrite import Rewriter
 
 
@@ -33,8 +35,15 @@ class Function:
     code: Any  # For the file and line in JAX's messages.
 
 
-class TracingError(Exception):
-    """The user's function failed with traced numbers, perhaps because it needs their values."""
+_FROM_TRACING = "_jax_xpu_dnn_from_tracing"
+
+
+def may_need_values(error: Exception) -> bool:
+    """Whether an error could come from tracing a number whose value the function needs.
+
+    That is any error of the function's own while it is traced, or an int too large for JAX.
+    """
+    return isinstance(error, OverflowError) or _FROM_TRACING in vars(error)
 
 
 class _Named:
@@ -69,7 +78,7 @@ class Program:
         keeps_pytrees: bool,
     ) -> None:
         self._function, self._options = function, options
-        self.signature, self.roles, self.keeps_pytrees = signature, roles, keeps_pytrees
+        self.signature, self.roles = signature, roles
         self.fingerprints = signature.fingerprints(arguments.leaves, roles)
         self._static = {i: arguments.leaves[i] for i in roles.static}
 
@@ -91,6 +100,8 @@ class Program:
             for x in self._operands
             if not x.is_carried and options.donated.has(x.key, signature.count)
         ]
+        plain = filter(self._is_plain, signature.parameters)
+        self.keeps_pytrees = all(self._operands[x] is None for x in plain)
         self._all_plain = [*self._operands.values()] == [None] * len(signature.parameters)
 
         self._shardings: dict[Parameter, Any] = {}
@@ -98,7 +109,7 @@ class Program:
             own = [x for x in self._positional if not x.is_carried]
             self._shardings = dict(zip(own, options.argument_shardings(len(own)), strict=True))
         kind = ResultsWithUpdates if self._with_objects else Results
-        self.results = kind(options.out_shardings, self._static.values())
+        self.results = kind(options.out_shardings)
         self.jitted: Any = jax.jit(self._named(self._rewritten), **self._jit_options(arguments))
 
     def _is_plain(self, parameter: Parameter) -> bool:
@@ -120,14 +131,17 @@ class Program:
         return bool(self._with_objects)
 
     def static_values(self, arguments: Arguments) -> dict[str, Any]:
-        """All that selects this program apart from the arrays' types, under names for users."""
+        """All that selects this program apart from the arrays' types, under names for users.
+
+        An object that holds arrays counts as a new value each time.
+        """
         signature, positions = self.signature, self.roles.static
         keys = signature.static_values(arguments.leaves, positions)
         return {
             f"the structure of the argument {x.name}, with its {len(x.leaves)} leaves,": x.treedef
             for x in signature.parameters
         } | {
-            f"the argument {signature.leaf_names[i]}": (key, hash(self.fingerprints.get(i)))
+            f"the argument {signature.leaf_names[i]}": object() if i in self.fingerprints else key
             for i, key in zip(positions, keys, strict=True)
         }
 
@@ -179,21 +193,24 @@ class Program:
         kwargs = {key: self._as_pytree(self._keywords[key], x) for key, x in kwargs.items()}
         if leaves and not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             return self._run(*args, **kwargs)  # `jax.debug_nans` is looking for a NaN's origin.
-        structures: list[Any] = []
+        structure: Any = None
+        trace = None
 
         def flat(*args: Any, **kwargs: Any) -> list[Any]:
+            nonlocal structure, trace
             results, structure = jax.tree.flatten(self._run(*args, **kwargs))
-            structures.append(structure)
+            trace = compat.current_trace()
             return results
 
         rewriter = Rewriter(requested_backend())
         try:
             jaxpr = jax.make_jaxpr(self._named(flat))(*args, **kwargs)
+            if any(x.weak_type and not x.shape for x in jaxpr.in_avals if hasattr(x, "weak_type")):
+                _check_callbacks(jaxpr, trace)
         except Exception as error:
-            if self.roles.numbers:
-                raise TracingError from error
+            vars(error)[_FROM_TRACING] = True
             raise
-        return structures[0].unflatten(rewriter.evaluate(jaxpr, leaves))
+        return structure.unflatten(rewriter.evaluate(jaxpr, leaves))
 
     def _as_pytree(self, parameter: Parameter, operand: Any) -> Any:
         is_flattened = self._operands[parameter] is not None and self._is_plain(parameter)
@@ -228,17 +245,24 @@ class Program:
         )
 
     def _call(self, values: dict[Parameter, Any]) -> Any:
-        objects = {i: self._static[i] for i in self.roles.objects}
-        before = {i: contents.tracers_in(value) for i, value in objects.items()}
         result = self._function.reference()(
             *(value for x, value in values.items() if isinstance(x.key, int)),
             **{x.key: value for x, value in values.items() if isinstance(x.key, str)},
         )
-        for i, value in objects.items():
-            if contents.tracers_in(value).keys() - before[i].keys():
+        trace = compat.current_trace()
+        for i in self.roles.objects:
+            held = contents.arrays_in([value := self._static[i]])
+            if any(compat.belongs_to(trace, array) for array in held):
                 raise TypeError(
                     f"fn stored a traced array in its argument {self.signature.leaf_names[i]}, of "
                     f"the type {contents.type_name(value)}, where it would be lost: return the "
                     "array instead, or keep it in a Flax nnx object"
                 )
         return result
+
+
+def _check_callbacks(jaxpr: Any, trace: Any) -> None:
+    """A callback runs after the trace, so a number that it closes over must be static."""
+    callbacks = [eqn.params.get("callback") for eqn in distinct(jaxpr.eqns)]
+    if contents.holds_tracer(callbacks, trace):
+        raise TypeError("a callback closes over a traced array: pass that to it as an argument")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -24,36 +24,53 @@ class _Packed(NamedTuple):
 class Results:
     """For arguments without nnx objects. A result that holds only arrays stays as it is."""
 
-    def __init__(self, shardings: Any, static_arguments: Collection[Any]) -> None:
-        self.shardings = shardings  # The `out_shardings` for what `pack` gives.
-        self._prefix: Any = jax.tree.structure(shardings, lambda entry: entry is None)
+    def __init__(self, shardings: Any) -> None:
+        self._given_shardings = shardings
+        # The `out_shardings` for what `pack` gives. Those of nnx objects are applied inside.
+        self.shardings = jax.tree.map(
+            lambda entry: None if nnx_state.is_object(entry) else entry,
+            shardings,
+            is_leaf=nnx_state.is_object,
+        )
+        self._prefix: Any = jax.tree.structure(self.shardings, lambda entry: entry is None)
         self._is_whole = jax.tree_util.treedef_is_leaf(self._prefix)
-        self._static_arguments = set(map(id, static_arguments))
+        self._has_new_objects = False
 
     def pack(self, result: Any) -> Any:
         """Packs the branch under each entry of the shardings on its own, so that they still fit."""
-        return self._prefix.unflatten(map(self._pack, self._prefix.flatten_up_to(result)))
-
-    def _pack(self, tree: Any) -> Any:
-        skeleton, arrays = static.split(tree)
-        for leaf in skeleton.static_leaves:
-            is_new = id(leaf) not in self._static_arguments
-            if is_new and contents.tracers_in(leaf, closures=True):
-                raise TypeError(
-                    f"fn returned a traced array inside a {contents.type_name(leaf)}, which is not "
-                    "a valid JAX type: register that class as a pytree, for example with "
-                    "jax.tree_util.register_dataclass"
-                )
-        return _Packed(skeleton, arrays) if skeleton.static_leaves else tree
+        if nnx_state.holds_object(result):  # As pytrees, they would lose what they share.
+            self._has_new_objects = True
+            structure: Any
+            leaves, structure = jax.tree.flatten(nnx_state.flatten(result, tag=None))
+            if nnx_state.holds_object(self._given_shardings):
+                leaves = _sharded(leaves, self._given_shardings, result)
+            result = structure.unflatten(leaves)
+        return self._prefix.unflatten(map(_pack, self._prefix.flatten_up_to(result)))
 
     def is_packed(self, results: Any) -> bool:
-        return any(isinstance(x, _Packed) for x in self._prefix.flatten_up_to(results))
+        branches = self._prefix.flatten_up_to(results)
+        return self._has_new_objects or any(isinstance(x, _Packed) for x in branches)
 
     def unpack(self, results: Any, leaves: Sequence[Any], *, update: bool = True) -> Any:
         """The user's result. `leaves` are the arguments', whose objects change if `update`."""
         if self._is_whole:
-            return _unpack(results)
-        return self._prefix.unflatten(map(_unpack, self._prefix.flatten_up_to(results)))
+            result = _unpack(results)
+        else:
+            result = self._prefix.unflatten(map(_unpack, self._prefix.flatten_up_to(results)))
+        return nnx_state.unflatten(result, tag=None) if self._has_new_objects else result
+
+
+def _pack(tree: Any) -> Any:
+    skeleton, arrays = static.split(tree)
+    trace = compat.current_trace()
+    for part in (*skeleton.static_leaves, skeleton.structure):
+        if contents.holds_tracer(part, trace):
+            place = "static field" if part is skeleton.structure else contents.type_name(part)
+            raise TypeError(
+                f"fn returned a traced array inside a {place}, which is not a valid JAX type: keep "
+                "arrays in the leaves of pytrees, for example with jax.tree_util.register_dataclass"
+            )
+    return _Packed(skeleton, arrays) if skeleton.static_leaves else tree
 
 
 def _unpack(tree: Any) -> Any:
@@ -76,16 +93,9 @@ class _Updates(NamedTuple):
 class ResultsWithUpdates(Results):
     """For arguments with nnx objects. The program returns a pair: the result, and `_Updates`."""
 
-    def __init__(self, shardings: Any, static_arguments: Collection[Any]) -> None:
-        # The objects leave the result, so their shardings are applied inside the program.
-        without_objects = jax.tree.map(
-            lambda entry: None if nnx_state.is_object(entry) else entry,
-            shardings,
-            is_leaf=nnx_state.is_object,
-        )
-        super().__init__(without_objects, static_arguments)
-        self._given_shardings = shardings
-        self.shardings = None if shardings is None else (without_objects, None)
+    def __init__(self, shardings: Any) -> None:
+        super().__init__(shardings)
+        self.shardings = None if shardings is None else (self.shardings, None)
 
     def run(
         self,
@@ -121,7 +131,7 @@ class ResultsWithUpdates(Results):
         if any(entry is not None for entry in holder_shardings):
             state = _sharded(state, holder_shardings, holders)
         changed, returned = structure.unflatten(state)
-        return self.pack(result), self._pack(_Updates(changed, returned, only_in_place))
+        return self.pack(result), _pack(_Updates(changed, returned, only_in_place))
 
     def is_packed(self, results: Any) -> bool:
         return True

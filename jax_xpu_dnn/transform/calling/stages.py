@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from jax_xpu_dnn import compat
 from jax_xpu_dnn.transform import static
 from jax_xpu_dnn.transform.calling import nnx_state
 from jax_xpu_dnn.transform.calling.arguments import Arguments
@@ -27,7 +28,7 @@ def traced(program: Program, arguments: Arguments, carried: tuple[Any, ...]) -> 
 
 
 def _abstract(leaf: Any) -> Any:
-    if isinstance(leaf, (jax.ShapeDtypeStruct, jax.Ref)):
+    if isinstance(leaf, (jax.ShapeDtypeStruct, jax.core.ShapedArray, jax.Ref)):
         return leaf
     own = jax.typeof(leaf)
     return jax.ShapeDtypeStruct(own.shape, own.dtype, weak_type=own.weak_type)
@@ -50,6 +51,11 @@ class _Stage:
 
 class Traced(_Stage):
     def lower(self, **options: Any) -> Lowered:
+        if compat.lowers_for_export(options):
+            raise TypeError(
+                "jax.export takes an accelerated function only if it is no model, and its "
+                "arguments and results hold only arrays: export jax.jit(accelerate(fn)) instead"
+            )
         return Lowered(self._stage.lower(**options), self._program, self._carried, self._leaves)
 
 
