@@ -72,6 +72,10 @@ AS_WRITTEN = {
     "short runs of an operand": (einsum("bik,bjk->ij"), "900x64x9 900x128x9"),
     "a few rows at a time": (einsum("bkt,kn->btn"), "32x512x16 512x256"),
     "a few outputs of a wide layer": (conv_first, "1x226x4x4 16x226x7x7"),
+    "one token times widened rows": (
+        lambda x, w: x.astype(np.float32) @ w.T.astype(np.float32),
+        "1x768 50257x768 bfloat16",
+    ),
     "f64": (jnp.matmul, "4096x4096 4096 float64"),
     "a computed matrix times a vector": (lambda a, v: jnp.exp(a) @ v, "4096x4096 4096"),
     "a shallow product that is reduced": (lambda a, b: abs(a @ b).min(1), "65536x32 32x64"),
@@ -141,6 +145,13 @@ def test_a_transpose_that_would_leave_few_columns_stays_outside_the_call():
 def test_a_product_that_xla_gets_stays_in_bytes():
     (product,) = operations(xdnn.matmul, *arrays("32768x2 2x64 int8"))
     assert "xi8>) -> tensor<32768x64xi32>" in product
+
+
+def test_an_outer_product_for_xla_needs_no_transpose():
+    def gradient(x, w):
+        return jax.grad(lambda w: xdnn.matmul(x, w, transpose_b=True).sum())(w)
+
+    assert "transpose" not in jax.jit(gradient).lower(*arrays("1x300 9000x300")).as_text()
 
 
 def test_nothing_fuses_in_f64():

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
@@ -53,6 +54,18 @@ def _product_is_fused(graph: Graph, eqn: JaxprEqn, depth: int, factors: Sequence
         return _is_computed(graph, factors[lhs.size < rhs.size])
     is_wide = min(lhs.dtype.itemsize, rhs.dtype.itemsize) >= 4
     return is_wide and depth < _DEEP and _is_only_reduced(graph, eqn)
+
+
+def _widens_as_it_reads(problem: Matmul, lhs: Any, rhs: Any, result: Any) -> bool:
+    """Whether this is a vector times contiguous 16-bit rows, which XLA's own loop reads fastest."""
+    labels, matrix = (problem.lhs, lhs) if lhs.size > rhs.size else (problem.rhs, rhs)
+    return (
+        (matrix.dtype.itemsize, result.dtype) == (2, np.float32)
+        and np.float32 in (lhs.dtype, rhs.dtype)
+        and sum(size != 1 for size in result.shape) == 1
+        and labels[-1] not in problem.result
+        and matrix.shape[-1] < 4096  # With a longer vector it writes the widened matrix out.
+    )
 
 
 def _needs_our_form(problem: Convolution) -> bool:
@@ -117,9 +130,12 @@ def is_faster(
             return True  # XLA may multiply them once, while it compiles.
         sides = zip(eqn.invars, sources, (problem.lhs, problem.rhs), strict=True)
         (lhs, lhs_type), (rhs, rhs_type) = (_as_stored(graph, *side) for side in sides)
-        stored = dataclasses.replace(call, problem=Matmul(lhs, rhs, problem.result))
+        stored = Matmul(lhs, rhs, problem.result)
         is_fused = _product_is_fused(graph, eqn, problem.depth(*(x.shape for x in types)), sources)
-        return is_fused or is_left_to_xla(stored, (lhs_type, rhs_type))
+        is_fused |= _widens_as_it_reads(stored, lhs_type, rhs_type, aval(eqn.outvars[0]))
+        return is_fused or is_left_to_xla(
+            dataclasses.replace(call, problem=stored), (lhs_type, rhs_type)
+        )
     if _needs_our_form(problem) or any(high < 0 for _, high in params["padding"]):
         return False
     # Inside a loop or a branch, XLA calls its library only for what is already channels-last.

@@ -158,7 +158,7 @@ def _gathering_is_faster(pool: _Pool, shape: Shape) -> bool:
     # Without overlap XLA does not store the winners, and finds one again for each of its taps.
     if channels >= _MANY_CHANNELS:
         return taps <= 25
-    return channels == 1 and taps <= 9 and max(pool.window) <= 4
+    return channels == 1 and taps <= (9 if len(pool.axes) > 1 else 2) and max(pool.window) <= 4
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
