@@ -15,6 +15,7 @@ from jax import lax
 from jax_xpu_dnn.backends.xla import generic, shifted_sums
 from jax_xpu_dnn.core.call import Call
 from jax_xpu_dnn.operations.convolution import Convolution, Pass
+from jax_xpu_dnn.operations.matmul import Matmul
 
 
 def _each_group(problem: Convolution, lhs: jax.Array, rhs: jax.Array, **options: Any) -> jax.Array:
@@ -35,6 +36,11 @@ def _each_example(
 
 
 def _multiply(call: Call, lhs: jax.Array, rhs: jax.Array, sum_type: np.dtype[Any]) -> jax.Array:
+    problem = cast(Matmul, call.problem)
+    if any(label not in problem.rhs for label in problem.result[-1:]):
+        # In this order the product needs no transpose, which XLA does not always fold.
+        swapped = dataclasses.replace(problem, lhs=problem.rhs, rhs=problem.lhs)
+        call, lhs, rhs = dataclasses.replace(call, problem=swapped), rhs, lhs
     if lhs.dtype == rhs.dtype == np.int8 and sum_type == np.int32 and lhs.size and rhs.size:
         return call.problem.reference(lhs, rhs, preferred_element_type=sum_type)
     # XLA compiles some products of bf16 into f32 that it then cannot run.
