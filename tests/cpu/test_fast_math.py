@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jax_xpu_dnn as xdnn
-from jax_xpu_dnn.backends import selection
+from jax_xpu_dnn.backends import request
 from tests.harness import custom_calls, python, random
 from tests.transform.checks import conv
 from tests.transform.test_nesting import with_jvp
@@ -78,7 +78,7 @@ def test_it_takes_only_a_flag(value):
     ("text", "enabled"), [("1", True), ("True", True), ("ON", True), ("0", False), ("no", False)]
 )
 def test_the_variable_sets_the_default(monkeypatch, text, enabled):
-    monkeypatch.setattr(selection, "_DEFAULT_FAST_MATH", text)
+    monkeypatch.setattr(request, "_DEFAULT_FAST_MATH", text)
     assert ran_winograd(ours) == enabled
     with xdnn.fast_math(not enabled):
         assert ran_winograd(ours) != enabled
