@@ -146,7 +146,8 @@ def thin_layer(call: Call, operands: Sequence[Any], *, in_direct_loop: bool = Fa
         if problem.kind is Pass.FORWARD:  # XLA's library is quick at these, but not backward.
             pixels = math.prod(problem.result_shape(lhs.shape, rhs.shape)[:-1])
             is_small = features < _SHORT and pixels <= _SHORT
-            is_thin |= channels >= _SHORT and (is_small or (is_strided and features < 4))
+            is_narrow = (is_strided and features < 4) or (taps >= 49 and features <= 8)
+            is_thin |= channels >= _SHORT and (is_small or is_narrow)
     reason = f"{channels}x{features} weights a tap leave most of our vectors empty"
     return reason if is_thin else None
 

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
@@ -19,7 +20,7 @@ from jax.extend.core import JaxprEqn
 from jax_xpu_dnn.api.geometry import inverse, permuted
 from jax_xpu_dnn.backends import cpu_choice, request
 from jax_xpu_dnn.core.call import Call
-from jax_xpu_dnn.core.types import Shape
+from jax_xpu_dnn.core.types import BYTE_TYPES, Shape
 from jax_xpu_dnn.operations.convolution import Convolution, channels_last
 from jax_xpu_dnn.operations.matmul import Matmul, from_dimension_numbers
 from jax_xpu_dnn.transform import axes
@@ -128,6 +129,11 @@ def is_faster(
     if eqn.primitive.name == "dot_general":
         if all(map(graph.is_constant, eqn.invars)):
             return True  # XLA may multiply them once, while it compiles.
+        written = {aval(atom).dtype for atom in eqn.invars}
+        if np.dtype(jnp.bfloat16) in written and not written.isdisjoint(BYTE_TYPES):
+            sizes = [aval(atom).size for atom in eqn.invars]
+            if problem.multiply_adds(*(x.shape for x in types)) > 16 * max(sizes):
+                return True  # With this many rows bf16 instructions pay, and we would use f32.
         sides = zip(eqn.invars, sources, (problem.lhs, problem.rhs), strict=True)
         (lhs, lhs_type), (rhs, rhs_type) = (_as_stored(graph, *side) for side in sides)
         stored = Matmul(lhs, rhs, problem.result)
@@ -153,7 +159,4 @@ def reason(eqn: JaxprEqn) -> str:
         return "with so few channels or pixels, XLA's loop is faster than our kernels"
     problem = from_dimension_numbers(eqn.params["dimension_numbers"], lhs.ndim, rhs.ndim)
     call = Call(problem, result.dtype, "auto", lax.Precision.DEFAULT)
-    return (
-        cpu_choice.left_to_xla(call, (lhs, rhs))
-        or "XLA can fuse it with its neighbours, or fold it"
-    )
+    return cpu_choice.left_to_xla(call, (lhs, rhs)) or "XLA is faster at it as it is written"

@@ -162,10 +162,16 @@ def _in_place(call: Call, views: Sequence[_View]) -> _View | None:
     return _View(primitives.bind(call, *factors, *(view.value for view in views[2:])))
 
 
-def _apply(eqn: JaxprEqn, views: Sequence[_View], bind: Bind) -> list[_View]:
+def _casts_a_factor(graph: Graph, eqn: JaxprEqn) -> bool:
+    """Whether this is a cast whose result only our own calls use."""
+    is_cast = compat.known_name(eqn) == "convert_element_type" and eqn.params["sharding"] is None
+    return is_cast and all(user and call_of(user) for user in graph.users(eqn.outvars[0]))
+
+
+def _apply(graph: Graph, eqn: JaxprEqn, views: Sequence[_View], bind: Bind) -> list[_View]:
     if (move := axes.of(eqn)) is not None:
         return [views[0].moved(move)]
-    if compat.known_name(eqn) == "convert_element_type" and eqn.params["sharding"] is None:
+    if _casts_a_factor(graph, eqn):
         # A transpose before a cast stays put off, so that a matmul can still read through it.
         return [dataclasses.replace(views[0], array=bind(eqn, [views[0].array])[0])]
     call = call_of(eqn)
@@ -191,6 +197,6 @@ def evaluate(graph: Graph, arguments: Sequence[Any], bind: Bind) -> list[Any]:
         info = eqn.source_info
         name_stack = source_info_util.current_name_stack() + info.name_stack
         with source_info_util.user_context(info.traceback, name_stack=name_stack), eqn.ctx.manager:
-            results = _apply(eqn, [read(atom) for atom in eqn.invars], bind)
+            results = _apply(graph, eqn, [read(atom) for atom in eqn.invars], bind)
         views.update(zip(eqn.outvars, results, strict=True))
     return [read(atom).value for atom in graph.outputs]

@@ -158,7 +158,10 @@ def _gathering_is_faster(pool: _Pool, shape: Shape) -> bool:
     # Without overlap XLA does not store the winners, and finds one again for each of its taps.
     if channels >= _MANY_CHANNELS:
         return taps <= 25
-    return channels == 1 and taps <= (9 if len(pool.axes) > 1 else 2) and max(pool.window) <= 4
+    # With padding or a remainder, a loop along the pixels has branches and is not vectorised.
+    is_tiled = pool.padded(shape) == shape and not any(shape[i] % pool.stride[i] for i in pool.axes)
+    is_short = taps <= (9 if len(pool.axes) > 1 else 2) and max(pool.window) <= 4
+    return channels == 1 and is_tiled and is_short
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
