@@ -16,7 +16,7 @@ from jax_xpu_dnn.backends import selection
 from jax_xpu_dnn.core.types import Shape
 from jax_xpu_dnn.transform import rewrite, static
 from jax_xpu_dnn.transform.calling.wrapper import Accelerated
-from jax_xpu_dnn.transform.graph import aval, nested
+from jax_xpu_dnn.transform.graph.graph import aval, nested
 from jax_xpu_dnn.transform.passes import as_written, contractions, normalization
 
 

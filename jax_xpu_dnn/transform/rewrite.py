@@ -13,9 +13,8 @@ from jax.extend.core import JaxprEqn, jaxpr_as_fun
 from jax_xpu_dnn import compat
 from jax_xpu_dnn.backends import request
 from jax_xpu_dnn.transform import remat, static
-from jax_xpu_dnn.transform.graph import Graph, distinct
+from jax_xpu_dnn.transform.graph.graph import Graph, distinct
 from jax_xpu_dnn.transform.passes import (
-    activations,
     contractions,
     fusion,
     layout,
@@ -23,6 +22,7 @@ from jax_xpu_dnn.transform.passes import (
     pooling,
     sums,
 )
+from jax_xpu_dnn.transform.patterns import activations
 
 _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 

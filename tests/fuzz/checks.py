@@ -14,7 +14,7 @@ import numpy as np
 
 import jax_xpu_dnn as xdnn
 from jax_xpu_dnn.backends import cpu, selection
-from jax_xpu_dnn.transform.graph import aval, nested
+from jax_xpu_dnn.transform.graph.graph import aval, nested
 from jax_xpu_dnn.transform.passes.contractions import call_of
 from tests.fuzz.estimates import disagreement
 from tests.fuzz.programs import Program

@@ -12,8 +12,9 @@ from jax.extend.core import jaxprs_in_params, primitives
 import jax_xpu_dnn as xdnn
 from jax_xpu_dnn import compat
 from jax_xpu_dnn.transform import rewrite
-from jax_xpu_dnn.transform.graph import Graph, aval
-from jax_xpu_dnn.transform.passes import activations, contractions, fusion, layout, pooling, sums
+from jax_xpu_dnn.transform.graph.graph import Graph, aval
+from jax_xpu_dnn.transform.passes import contractions, fusion, layout, pooling, sums
+from jax_xpu_dnn.transform.patterns import activations
 from tests.transform.checks import (
     assert_same,
     check,

@@ -20,7 +20,7 @@ from jax_xpu_dnn.transform.calling import contents, nnx_state
 from jax_xpu_dnn.transform.calling.arguments import Arguments, Parameter, Roles, Signature, Tree
 from jax_xpu_dnn.transform.calling.options import Options, leaf_shardings
 from jax_xpu_dnn.transform.calling.results import Results, ResultsWithUpdates
-from jax_xpu_dnn.transform.graph import distinct
+from jax_xpu_dnn.transform.graph.graph import distinct
 from jax_xpu_dnn.transform.rewrite import Rewriter
 
 

@@ -23,8 +23,8 @@ from jax_xpu_dnn.core.call import Call
 from jax_xpu_dnn.core.types import BYTE_TYPES, Shape
 from jax_xpu_dnn.operations.convolution import Convolution, channels_last
 from jax_xpu_dnn.operations.matmul import Matmul, from_dimension_numbers
-from jax_xpu_dnn.transform import axes
-from jax_xpu_dnn.transform.graph import ELEMENTWISE, REDUCTIONS, Atom, Graph, aval
+from jax_xpu_dnn.transform.graph import axes
+from jax_xpu_dnn.transform.graph.graph import ELEMENTWISE, REDUCTIONS, Atom, Graph, aval
 
 # From this depth on, the sums take much longer than writing the result and reading it again.
 _DEEP = 128

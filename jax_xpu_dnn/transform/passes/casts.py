@@ -15,8 +15,8 @@ from jax_xpu_dnn import compat
 from jax_xpu_dnn.api import fusion
 from jax_xpu_dnn.core.types import BYTE_TYPES, FLOAT_TYPES
 from jax_xpu_dnn.operations.matmul import Matmul, from_dimension_numbers
-from jax_xpu_dnn.transform import axes
-from jax_xpu_dnn.transform.graph import Atom, Graph, aval
+from jax_xpu_dnn.transform.graph import axes
+from jax_xpu_dnn.transform.graph.graph import Atom, Graph, aval
 
 # Up to this many rows, our kernels read the other factor in place, whatever its type.
 _FEW_ROWS = 16

@@ -13,9 +13,9 @@ from jax.extend.core import JaxprEqn, Var
 from jax_xpu_dnn import compat
 from jax_xpu_dnn.core.epilogue import Step
 from jax_xpu_dnn.core.types import accumulator_type
-from jax_xpu_dnn.transform import axes
-from jax_xpu_dnn.transform.graph import Atom, Graph, aval
-from jax_xpu_dnn.transform.passes import activations
+from jax_xpu_dnn.transform.graph import axes
+from jax_xpu_dnn.transform.graph.graph import Atom, Graph, aval
+from jax_xpu_dnn.transform.patterns import activations
 
 _COMMUTATIVE = {"add": "add", "add_any": "add", "mul": "mul", "max": "max", "min": "min"}
 _ORDERED = {"sub": "sub", "div": "div"}

@@ -14,8 +14,9 @@ from jax_xpu_dnn import compat
 from jax_xpu_dnn.api import drop_ins, lax_forms
 from jax_xpu_dnn.backends import request
 from jax_xpu_dnn.core.call import Call
-from jax_xpu_dnn.transform.graph import Graph, Replacements, aval, distinct, rebuild, traced
-from jax_xpu_dnn.transform.passes import as_written, casts, gradient_forms
+from jax_xpu_dnn.transform.graph.graph import Graph, Replacements, aval, distinct, rebuild, traced
+from jax_xpu_dnn.transform.passes import as_written, casts
+from jax_xpu_dnn.transform.patterns import convolution_gradients
 
 DROP_INS: dict[str, Callable[..., jax.Array]] = {
     "conv_general_dilated": drop_ins.conv_general_dilated,
@@ -66,7 +67,7 @@ def replace(graph: Graph, *, in_control_flow: bool) -> Graph:
             request.require_fallback(reason)
             continue
         plain = functools.partial(DROP_INS[eqn.primitive.name], **compat.set_parameters(eqn))
-        special = gradient_forms.recognise(graph, eqn) or casts.see_through(graph, eqn)
+        special = convolution_gradients.recognise(graph, eqn) or casts.see_through(graph, eqn)
         function, operands = special or (plain, eqn.invars)
         typed = functools.partial(_with_type, aval(eqn.outvars[0]), function)
         if as_written.is_possible(eqn):

@@ -11,8 +11,8 @@ import numpy as np
 from jax_xpu_dnn import primitives
 from jax_xpu_dnn.core.call import Call, Problem
 from jax_xpu_dnn.core.types import FLOAT_TYPES, Shape, accumulator_type
-from jax_xpu_dnn.transform import axes
-from jax_xpu_dnn.transform.graph import Graph, Replacements, rebuild
+from jax_xpu_dnn.transform.graph import axes
+from jax_xpu_dnn.transform.graph.graph import Graph, Replacements, rebuild
 from jax_xpu_dnn.transform.passes import as_written, chains
 from jax_xpu_dnn.transform.passes.chains import Chain
 from jax_xpu_dnn.transform.passes.contractions import call_of

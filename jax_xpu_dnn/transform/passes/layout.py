@@ -18,10 +18,11 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from jax_xpu_dnn import compat, primitives
 from jax_xpu_dnn.core.call import Call
-from jax_xpu_dnn.transform import axes
-from jax_xpu_dnn.transform.graph import ELEMENTWISE, REDUCTIONS, Atom, Graph, aval
-from jax_xpu_dnn.transform.passes import activations, normalization
+from jax_xpu_dnn.transform.graph import axes
+from jax_xpu_dnn.transform.graph.graph import ELEMENTWISE, REDUCTIONS, Atom, Graph, aval
+from jax_xpu_dnn.transform.passes import normalization
 from jax_xpu_dnn.transform.passes.contractions import call_of
+from jax_xpu_dnn.transform.patterns import activations
 
 # Applies an equation to arrays, and returns its results.
 Bind = Callable[[JaxprEqn, Sequence[Any]], Sequence[Any]]

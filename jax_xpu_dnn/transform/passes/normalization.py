@@ -18,8 +18,8 @@ from jax.extend.core import JaxprEqn
 from jax_xpu_dnn import compat, primitives
 from jax_xpu_dnn.core.call import Call
 from jax_xpu_dnn.operations.matmul import Matmul
-from jax_xpu_dnn.transform import axes
-from jax_xpu_dnn.transform.graph import Graph, Replacements, aval, rebuild
+from jax_xpu_dnn.transform.graph import axes
+from jax_xpu_dnn.transform.graph.graph import Graph, Replacements, aval, rebuild
 from jax_xpu_dnn.transform.passes import chains
 from jax_xpu_dnn.transform.passes.chains import Chain
 from jax_xpu_dnn.transform.passes.contractions import DROP_INS, call_of

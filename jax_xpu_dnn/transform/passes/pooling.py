@@ -20,7 +20,7 @@ from jax.extend.core import JaxprEqn
 
 from jax_xpu_dnn import compat
 from jax_xpu_dnn.core.types import Shape, accumulator_type
-from jax_xpu_dnn.transform.graph import aval
+from jax_xpu_dnn.transform.graph.graph import aval
 
 PRIMITIVES = ("reduce_window_max", "reduce_window_min", "select_and_scatter_add")
 

@@ -20,8 +20,8 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jax_xpu_dnn import compat
-from jax_xpu_dnn.transform import axes
-from jax_xpu_dnn.transform.graph import Atom, Graph, Replacements, aval, rebuild
+from jax_xpu_dnn.transform.graph import axes
+from jax_xpu_dnn.transform.graph.graph import Atom, Graph, Replacements, aval, rebuild
 
 _WIDE_TYPES = (np.dtype(np.float32), np.dtype(np.float64))
 

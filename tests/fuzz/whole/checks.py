@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 import jax_xpu_dnn as xdnn
-from jax_xpu_dnn.transform.graph import nested
+from jax_xpu_dnn.transform.graph.graph import nested
 from jax_xpu_dnn.transform.passes import normalization
 from jax_xpu_dnn.transform.passes.contractions import call_of
 from tests.fuzz.checks import Outcome, isas_of, quick_compilation, using

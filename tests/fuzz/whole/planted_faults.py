@@ -12,11 +12,11 @@ from jax_xpu_dnn import compat
 from jax_xpu_dnn.transform.passes import (
     chains,
     contractions,
-    gradient_forms,
     normalization,
     pooling,
     sums,
 )
+from jax_xpu_dnn.transform.patterns import convolution_gradients
 from tests.fuzz.whole import checks
 from tests.fuzz.whole.programs import Program
 from tests.harness import BF16, Backend
@@ -67,7 +67,7 @@ FAULTS = [
     (the_other_gelu, chains.Chain, "then", ["gelu"]),
     (last_of_equals, pooling, "_winners", ["extreme_pool", "exact blocks"]),
     (without_its_rule, compat, "bind_custom_call", ["custom_derivative"]),
-    (flipped_twice, gradient_forms, "_before_flip", ["convolution"]),
+    (flipped_twice, convolution_gradients, "_before_flip", ["convolution"]),
     (without_its_sign, sums, "_sum", ["batch_norm"]),
     (slightly_too_large, normalization, "_run", ["large"]),
     (slightly_too_large, contractions, "_with_type", []),

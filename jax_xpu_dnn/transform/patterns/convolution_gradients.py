@@ -19,7 +19,7 @@ from jax_xpu_dnn.api import fusion, lax_forms
 from jax_xpu_dnn.api.geometry import inverse, permuted
 from jax_xpu_dnn.core.types import FLOAT_TYPES, Shape
 from jax_xpu_dnn.operations.convolution import Convolution, Pass
-from jax_xpu_dnn.transform.graph import Atom, Graph, aval
+from jax_xpu_dnn.transform.graph.graph import Atom, Graph, aval
 
 # A result no longer than this on any axis may be a kernel, even one larger than its image.
 _USUAL_KERNEL = 7

@@ -9,7 +9,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jax_xpu_dnn import compat
-from jax_xpu_dnn.transform.graph import Atom, Graph, aval
+from jax_xpu_dnn.transform.graph.graph import Atom, Graph, aval
 
 # For each axis of the result, the operand's axis that it is, or None for a new one of size 1.
 # The operand's other axes have size 1.

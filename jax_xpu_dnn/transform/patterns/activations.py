@@ -18,7 +18,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_xpu_dnn import compat
 from jax_xpu_dnn.core import epilogue
-from jax_xpu_dnn.transform.graph import Atom, Graph, aval
+from jax_xpu_dnn.transform.graph.graph import Atom, Graph, aval
 
 # The elementwise functions with a derivative rule of their own, by the names in their equations.
 _WITH_RULES: dict[str, tuple[epilogue.Formula, int]] = {

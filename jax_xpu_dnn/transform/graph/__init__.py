@@ -1,0 +1,1 @@
+"""Programs as graphs: reading, matching, rebuilding and running them."""
