@@ -37,7 +37,7 @@ test: build $(VENV)/test.group
 	python -m pytest $(XDIST) $(ARGS)
 
 test-large: build $(VENV)/test.group
-	python -m pytest tests/operations/large_arrays.py $(ARGS)
+	python -m pytest tests/limits/large_arrays.py $(ARGS)
 
 fuzz: build $(VENV)/test.group
 	python -m tests.fuzz --backends native --cases 100000 $(ARGS)

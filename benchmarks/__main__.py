@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import sys
 
-from benchmarks import bf16, calls, common, fused, int8, layers, matmul, memory, scaling, small
+from benchmarks import calls, common, matmul, small
+from benchmarks.layers import bf16, fused, int8, memory, scaling
+from benchmarks.layers import peers as layers
 from jax_xpu_dnn.backends import sycl
 
 
@@ -24,9 +26,9 @@ def main() -> None:
     # A first call under SYCL also compiles kernels, whose memory would count.
     if sys.platform == "linux" and options.backend not in sycl.BACKENDS:
         tables += [(memory.main, []), (scaling.main, [])]
-    for table, own in tables:
+    for table, arguments in tables:
         try:
-            table(shared + own)
+            table(shared + arguments)
         except common.NoRows as skipped:
             print(f"\n{table.__module__} is left out: {skipped}")
     if not options.rows:

@@ -18,7 +18,7 @@ import numpy as np
 
 import jax_xpu_dnn as xdnn
 from benchmarks import common
-from benchmarks.layer import PASSES, TRAINING, Layer, Wanted, in_torch, passes, read
+from benchmarks.layers.layer import PASSES, TRAINING, Layer, Wanted, in_torch, passes, read
 from models import timing
 
 DTYPES = common.DTYPES | {"f16": jnp.float16}
@@ -102,7 +102,7 @@ def _backend(layer: Layer, dtype: Any, requested: str) -> str:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = common.parser(__doc__)
-    parser.add_argument("--file", type=Path, default=Path(__file__).with_name("layers-gpu.csv"))
+    parser.add_argument("--file", type=Path, default=Path(__file__).parent / "layers/gpu.csv")
     parser.add_argument("--dtype", choices=DTYPES, default="bf16")
     parser.add_argument("--passes", action="store_true", help="time each pass alone instead")
     parser.add_argument("--fast-math", action="store_true", help="also time ours under fast_math")

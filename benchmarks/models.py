@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import jax_xpu_dnn as xdnn
-from benchmarks import memory
+from benchmarks.layers import memory
 from models import equinox_resnet, flax_networks, timing, torch_networks
 
 EQUINOX = "ResNet-18, Equinox"

@@ -13,7 +13,7 @@ from jax import lax
 
 import jax_xpu_dnn as xdnn
 from benchmarks import common
-from benchmarks.layer import Layer, Shape
+from benchmarks.layers.layer import Layer, Shape
 from models import timing
 
 _STEPS = 100

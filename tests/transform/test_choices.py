@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 
 import jax_xpu_dnn as xdnn
-from benchmarks import layer as layers
+from benchmarks.layers import layer as layers
 from tests.transform.checks import CHANNELS_LAST, conv, conv_first, fused_steps, with_gradients
 
 pytestmark = [

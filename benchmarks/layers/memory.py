@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from benchmarks import common
-from benchmarks.layer import TRAINING, Layer, parse_options, passes, read
+from benchmarks.layers.layer import TRAINING, Layer, parse_options, passes, read
 from models import timing
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from benchmarks import common
-from benchmarks.layer import TRAINING, add_file_option, passes, read
+from benchmarks.layers.layer import TRAINING, add_file_option, passes, read
 from models import timing
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 import jax_xpu_dnn as xdnn
 from benchmarks import common
-from benchmarks.layer import (
+from benchmarks.layers.layer import (
     PASSES,
     TRAINING,
     Layer,

@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from benchmarks import common, memory
-from benchmarks.layer import TRAINING, Layer, parse_options, passes, read
+from benchmarks import common
+from benchmarks.layers import memory
+from benchmarks.layers.layer import TRAINING, Layer, parse_options, passes, read
 from models import timing
 
 _FACTOR = 10

@@ -10,7 +10,7 @@ import jax
 
 import jax_xpu_dnn as xdnn
 from benchmarks import common
-from benchmarks.layer import Layer, parse_options, read
+from benchmarks.layers.layer import Layer, parse_options, read
 from models import timing
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 import jax_xpu_dnn as xdnn
 from benchmarks import common
-from benchmarks.layer import Layer, add_file_option, read
+from benchmarks.layers.layer import Layer, add_file_option, read
 from models import timing
 
 

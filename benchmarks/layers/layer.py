@@ -106,7 +106,7 @@ class Layer:
 
 
 def add_file_option(parser: argparse.ArgumentParser) -> None:
-    default = Path(__file__).with_name("layers-cpu.csv")
+    default = Path(__file__).with_name("cpu.csv")
     parser.add_argument("--file", type=Path, default=default, help="the table of layers")
 
 

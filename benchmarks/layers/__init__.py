@@ -1,0 +1,1 @@
+"""Tables of single convolution layers, whose shapes are in the CSV files."""
