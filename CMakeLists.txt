@@ -26,8 +26,8 @@ find_package(nanobind CONFIG REQUIRED)
 
 set(WARNINGS -Wall -Wextra $<$<BOOL:${JAX_XPU_DNN_DEVELOP}>:-Werror>)
 
-# What the handlers of every extension share.
-add_library(ffi STATIC csrc/ffi/call.cc csrc/ffi/decode.cc)
+include(csrc/ffi/sources.cmake)
+add_library(ffi STATIC ${FFI_SOURCES})
 target_include_directories(ffi PUBLIC csrc)
 target_include_directories(ffi SYSTEM PUBLIC "${JAXLIB_DIR}/include")
 target_compile_options(ffi PRIVATE ${WARNINGS})

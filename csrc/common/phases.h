@@ -8,7 +8,7 @@
 
 #include <numeric>
 
-#include "common/problem.h"
+#include "common/problems/convolution.h"
 
 namespace xdnn {
 

@@ -1,21 +1,21 @@
-// The CPU backend. Problems must be checked already, and have a result that is not empty.
+// The CPU backend. Problems must be checked already, and have some result that is not empty.
 #pragma once
 
 #include <string>
 
-#include "common/problem.h"
+#include "common/problems/convolution.h"
+#include "common/problems/matmul.h"
 #include "cpu/runtime/threads.h"
 
 namespace xdnn::cpu {
 
-// The forward pass and the data gradient.
-void convolve(const Convolution& problem, const Threads& threads);
-void weight_gradient(const Convolution& problem, const Threads& threads);
-void matmul(const Matmul& problem, const Threads& threads);
+// Each operation has `run`, and `kernel_name`, which says for people what `run` would choose and
+// reads no array.
 
-// The kernel that each would run, for people to read. These need no data.
-std::string convolve_kernel(const Convolution& problem);
-std::string weight_gradient_kernel(const Convolution& problem);
-std::string matmul_kernel(const Matmul& problem);
+void run(const Convolution& problem, const Threads& threads);
+std::string kernel_name(const Convolution& problem);
+
+void run(const Matmul& problem, const Threads& threads);
+std::string kernel_name(const Matmul& problem);
 
 }  // namespace xdnn::cpu

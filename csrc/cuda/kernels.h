@@ -4,7 +4,7 @@
 
 #include <functional>
 
-#include "common/problem.h"
+#include "common/problems/convolution.h"
 #include "gpu/device/numbers.h"
 
 namespace xdnn::cuda {

@@ -31,7 +31,7 @@ Choice choose(const Convolution& problem) {
   if (!is_float(type) || type == DType::kF64 || problem.rhs.type != type ||
       problem.result.type == DType::kF64 || !Tiling::can_hold(problem))
     return {};
-  for (const Array* array : {&problem.lhs, &problem.rhs, &problem.result}) {
+  for (const Array* array : problem.factors_and_result()) {
     if (array->elements() == 0) return {};
   }
   for (const TunedKernel& kernel : kTunedKernels) {
@@ -51,8 +51,7 @@ Convolution slice(Convolution problem, Index index) {
     if (array.data) array.data += offset * size_of(array.type);
     std::fill_n(array.shape.begin(), smaller(problem.outer_rank, array.rank()), 1);
   };
-  for (Array* array : {&problem.lhs, &problem.rhs, &problem.result, &problem.accumulator})
-    narrow(*array);
+  narrow(problem.lhs), narrow(problem.rhs), narrow(problem.result), narrow(problem.accumulator);
   for (Step& step : problem.steps) std::ranges::for_each(step.operands, narrow);
   return problem;
 }
@@ -88,7 +87,7 @@ void enqueue(const Convolution& problem, Stream stream) {
   for (const Convolution& part : parts) launches.push_back(choose(part).launch);
   if (launches.empty() || !launches[0]) return gpu::run(problem, stream);
   // The tuned kernels use 16-byte accesses wherever shapes allow them. XLA aligns every buffer so.
-  for (const Array* array : {&problem.lhs, &problem.rhs, &problem.result}) {
+  for (const Array* array : problem.factors_and_result()) {
     if (!is_aligned(array->data, kChunkBytes))
       throw std::invalid_argument("a buffer is not aligned to 16 bytes");
   }
@@ -97,31 +96,32 @@ void enqueue(const Convolution& problem, Stream stream) {
 
 }  // namespace
 
-template <class Problem>
-void run(const Problem& problem, CUstream_st* stream, Allocate allocate) {
+template <class AnyProblem>
+void run(const AnyProblem& problem, CUstream_st* stream, Allocate allocate) {
   enqueue(problem, Stream(stream, std::move(allocate)));
 }
 
-template <class Problem>
-void dry_run(const Problem& problem, Allocate allocate) {
+template <class AnyProblem>
+void dry_run(const AnyProblem& problem, Allocate allocate) {
   enqueue(problem, Stream::dry(std::move(allocate)));
 }
 
-template <class Problem>
-std::string kernel_name(const Problem& problem) {
-  if constexpr (std::is_same_v<Problem, Convolution>) {
+template <class AnyProblem>
+PlanSummary describe(const AnyProblem& problem) {
+  if constexpr (std::is_same_v<AnyProblem, Convolution>) {
     const std::vector<Convolution> parts = without_outer_axes(problem);
-    if (const char* name = parts.empty() ? nullptr : choose(parts[0]).name) return name;
+    if (const char* name = parts.empty() ? nullptr : choose(parts[0]).name)
+      return {.kernel = name, .tuned = true};
   }
-  return gpu::kernel_name(problem);
+  return {.kernel = gpu::kernel_name(problem)};
 }
 
 template void run(const Convolution&, CUstream_st*, Allocate);
 template void run(const Matmul&, CUstream_st*, Allocate);
 template void dry_run(const Convolution&, Allocate);
 template void dry_run(const Matmul&, Allocate);
-template std::string kernel_name(const Convolution&);
-template std::string kernel_name(const Matmul&);
+template PlanSummary describe(const Convolution&);
+template PlanSummary describe(const Matmul&);
 
 std::string device_error() {
   int driver = 0, count = 0;

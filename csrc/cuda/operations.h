@@ -5,7 +5,9 @@
 #include <functional>
 #include <string>
 
-#include "common/problem.h"
+#include "common/plan_summary.h"
+#include "common/problems/convolution.h"
+#include "common/problems/matmul.h"
 
 struct CUstream_st;
 
@@ -17,16 +19,16 @@ using Allocate = std::function<Byte*(Index bytes)>;
 // Each is defined for a Convolution and a Matmul.
 
 // Enqueues the kernels, and never waits.
-template <class Problem>
-void run(const Problem& problem, CUstream_st* stream, Allocate allocate);
+template <class AnyProblem>
+void run(const AnyProblem& problem, CUstream_st* stream, Allocate allocate);
 
 // Makes the same requests for memory as `run`, without a GPU.
-template <class Problem>
-void dry_run(const Problem& problem, Allocate allocate);
+template <class AnyProblem>
+void dry_run(const AnyProblem& problem, Allocate allocate);
 
-// For people to read. That of a tuned kernel starts with "tuned".
-template <class Problem>
-std::string kernel_name(const Problem& problem);
+// The kernel that `run` chooses. The workspace is left at 0: `dry_run` measures it.
+template <class AnyProblem>
+PlanSummary describe(const AnyProblem& problem);
 
 // Why this machine's driver or one of its GPUs cannot run the kernels. Empty without a driver.
 std::string device_error();

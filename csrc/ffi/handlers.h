@@ -1,10 +1,11 @@
-// Turns a platform's list of operations into XLA FFI handlers.
+// Turns a platform's list of operations into XLA's FFI handlers, and into planners for Python.
 #pragma once
 
 #include <map>
 #include <string>
 
-#include "ffi/call.h"
+#include "common/plan_summary.h"
+#include "ffi/frame.h"
 
 namespace xdnn {
 
@@ -14,25 +15,42 @@ struct OperationList {};
 // By target name.
 using Handlers = std::map<std::string, XLA_FFI_Handler*>;
 
-// Makes a platform's handlers. `Platform` supplies
-//   using Operations:  the `OperationList` of the operations that it has;
-//   static auto bind(binding):  adds the contexts that it needs, such as a stream;
-//   static void run(problem, contexts...):  for each operation's problem, whose result is not
-//   empty; static constexpr bool kCapturable:  whether XLA may record a call in a command buffer.
-//   Then
-//       the call's last result is its workspace, which `run` gets before the contexts.
-template <class Platform>
-class HandlersOf {
+// By operation name. Each checks a call as the handler does, and reads none of its arrays.
+using Planners = std::map<std::string, PlanSummary (*)(Call&)>;
+
+// `Platform` supplies these. Neither `run` nor `plan` sees a call whose results are all empty.
+//   Operations:  the `OperationList` of the operations that it has.
+//   bind(binding):  adds the contexts that it needs, such as a stream.
+//   run(problem, contexts...):  for the problem of each operation.
+//   plan(problem):  the `PlanSummary` of what `run` would do.
+//   kCapturable:  whether XLA may record a call in a command buffer. The call's last result is then
+//       its workspace, which `run` gets before the contexts.
+template <class Platform, class Operations = typename Platform::Operations>
+class EntryPoints;
+
+template <class Platform, class... Operations>
+class EntryPoints<Platform, OperationList<Operations...>> {
  public:
   // A target's name is `prefix` and then the operation's.
-  static Handlers named(const std::string& prefix) {
-    return named(prefix, typename Platform::Operations());
+  static Handlers handlers(const std::string& prefix) {
+    return {{prefix + Operations::kName, handler<Operations>}...};
   }
 
+  static Planners planners() { return {{Operations::kName, plan<Operations>}...}; }
+
  private:
-  template <class... Operation>
-  static Handlers named(const std::string& prefix, OperationList<Operation...>) {
-    return {{prefix + Operation::kName, handler<Operation>}...};
+  template <class Operation>
+  static PlanSummary plan(Call& call) {
+    const bool has_work = call.has_work();
+    const auto problem = Operation::decode(call);
+    return has_work ? Platform::plan(problem) : PlanSummary{"none: the result is empty"};
+  }
+
+  template <class Operation>
+  static void run(Call& call, auto&... contexts) {
+    const bool has_work = call.has_work();
+    const auto problem = Operation::decode(call);
+    if (has_work) Platform::run(problem, contexts...);
   }
 
   template <class Operation>
@@ -41,13 +59,15 @@ class HandlersOf {
       const auto guarded = [](ffi::RemainingArgs operands, ffi::RemainingRets results,
                               ffi::Dictionary attributes, auto&&... contexts) -> ffi::Error {
         try {
-          const Frame call = {operands, results, attributes, Platform::kCapturable};
-          const auto problem = Operation::read(call);
-          if (problem.result.elements() == 0) return ffi::Error::Success();
-          if constexpr (Platform::kCapturable)
-            Platform::run(problem, read_workspace(call), contexts...);
-          else
-            Platform::run(problem, contexts...);
+          Call call = read_frame(operands, results, attributes);
+          if constexpr (Platform::kCapturable) {
+            require(!call.results.empty(), "the workspace is missing");
+            const Array workspace = std::move(call.results.back());
+            call.results.pop_back();
+            run<Operation>(call, workspace, contexts...);
+          } else {
+            run<Operation>(call, contexts...);
+          }
           return ffi::Error::Success();
         } catch (...) {
           return current_error();

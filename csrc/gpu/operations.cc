@@ -94,20 +94,20 @@ void add_parts(const Contraction& problem, const Output& output, Index parts, St
   finish(output.epilogue, sums, output.elements, stream, parts);
 }
 
-Factor factor(const Array* values, const Array* zero) {
-  return {values->data, reinterpret_cast<const std::int32_t*>(zero->data), values->type};
+FactorView view_of(const Factor& factor) {
+  return {factor.data, reinterpret_cast<const std::int32_t*>(factor.zero_point.data), factor.type};
 }
 
-template <class Problem>
-void run_products(const Problem& problem, Stream& stream, TileKernels own) {
+template <class AnyProblem>
+void run_products(const AnyProblem& problem, Stream& stream, TileKernels own) {
   const Index elements = problem.result.elements();
   if (elements == 0) return;
   const Products products = as_products(problem);
   const Plan plan = make_plan(products, own);
   const Epilogue epilogue = prepare_epilogue(problem, stream);
   Byte* partial_sums = plan.parts > 1 ? stream.scratch<Byte>(4 * plan.parts * elements) : nullptr;
-  const Operands operands = {factor(products.lhs, products.lhs_zero),
-                             factor(products.rhs, products.rhs_zero),
+  const Operands operands = {view_of(*products.lhs),
+                             view_of(*products.rhs),
                              {epilogue, Divisor(epilogue.columns), partial_sums, elements},
                              plan.parts};
   for (const Product& product : products.list)
@@ -115,9 +115,8 @@ void run_products(const Problem& problem, Stream& stream, TileKernels own) {
   if (plan.parts > 1) add_parts(problem, operands.output, plan.parts, stream);
 }
 
-template <class Problem>
-std::string describe(const Problem& problem, TileKernels own) {
-  if (problem.result.elements() == 0) return "none: the result is empty";
+template <class AnyProblem>
+std::string describe(const AnyProblem& problem, TileKernels own) {
   const auto [tiles, parts] = make_plan(as_products(problem), own);
   const std::string name = tiles ? std::to_string(tiles->rows) + "x" +
                                        std::to_string(tiles->columns) + " " + tiles->name + " tiles"
@@ -127,7 +126,7 @@ std::string describe(const Problem& problem, TileKernels own) {
 
 }  // namespace
 
-bool has_aligned_quads(const Product& product, const Axis& axis, const Factor& factor,
+bool has_aligned_quads(const Product& product, const Axis& axis, const FactorView& factor,
                        Index Place::* member) {
   if (axis.step.*member != 1 || axis.size % 4 != 0) return false;
   if (member == &Place::lhs && axis.padded_axis() >= 0) return false;

@@ -3,7 +3,8 @@
 
 #include <string>
 
-#include "common/problem.h"
+#include "common/problems/convolution.h"
+#include "common/problems/matmul.h"
 #include "gpu/general/kernels.h"
 
 namespace xdnn::gpu {

@@ -96,7 +96,8 @@ void HostQueue::stage_and_enqueue(Contraction& problem, const Enqueue& enqueue) 
     return array.data && array.bytes() ? std::exchange(array.data, allocate(array.bytes()))
                                        : nullptr;
   };
-  std::vector<Array*> inputs = {&problem.lhs, &problem.rhs, &problem.lhs_zero, &problem.rhs_zero};
+  std::vector<Array*> inputs = {&problem.lhs, &problem.rhs, &problem.lhs.zero_point,
+                                &problem.rhs.zero_point};
   for (Step& step : problem.steps) {
     for (Array& operand : step.operands) inputs.push_back(&operand);
   }

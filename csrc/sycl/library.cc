@@ -8,30 +8,30 @@
 namespace xdnn::xpu {
 namespace {
 
-void enqueue(Backend backend, const Problem& problem, void* queue, const Allocate& allocate) {
+void enqueue(Backend backend, const AnyProblem& problem, void* queue, const Allocate& allocate) {
   gpu::Stream stream(static_cast<sycl::queue*>(queue), allocate);
   if (backend == Backend::kOneDnn && onednn::run(problem, stream)) return;
   const auto tiles = gpu::device_tiles(stream.native()->get_device());
   std::visit([&](const auto& own) { gpu::run(own, stream, tiles); }, problem);
 }
 
-void run_from_host(Backend backend, const Problem& problem) {
-  Problem staged = problem;
+void run_from_host(Backend backend, const AnyProblem& problem) {
+  AnyProblem staged = problem;
   HostQueue::get().run(std::visit([](Contraction& own) { return std::ref(own); }, staged),
                        [&](sycl::queue& queue, const Allocate& allocate) {
                          enqueue(backend, staged, &queue, allocate);
                        });
 }
 
-std::string kernel_name(Backend backend, const Problem& problem) {
+PlanSummary describe(Backend backend, const AnyProblem& problem) {
   sycl::queue& queue = HostQueue::get().queue();
   const auto tiles = gpu::device_tiles(queue.get_device());
   const std::string ours =
       std::visit([&](const auto& own) { return gpu::kernel_name(own, tiles); }, problem);
-  if (backend == Backend::kSycl) return ours;
+  if (backend == Backend::kSycl) return {.kernel = ours};
   const auto theirs = onednn::kernel_name(problem, queue);
-  if (const auto* name = std::get_if<std::string>(&theirs)) return *name;
-  return ours + " (ours: oneDNN has " + std::get<onednn::Obstacle>(theirs) + ")";
+  if (const auto* name = std::get_if<std::string>(&theirs)) return {.kernel = *name, .tuned = true};
+  return {.kernel = ours + " (ours: oneDNN has " + std::get<onednn::Obstacle>(theirs) + ")"};
 }
 
 }  // namespace
@@ -42,7 +42,7 @@ using namespace xdnn::xpu;
 const Library xdnn_sycl_library = {
     .enqueue = enqueue,
     .run_from_host = run_from_host,
-    .kernel_name = kernel_name,
+    .describe = describe,
     .devices = [] { return HostQueue::get().devices(); },
     .onednn_version = onednn::version,
     .force_staging = [](bool forced) { return HostQueue::get().force_staging(forced); },

@@ -7,13 +7,15 @@
 #include <variant>
 #include <vector>
 
-#include "common/problem.h"
+#include "common/plan_summary.h"
+#include "common/problems/convolution.h"
+#include "common/problems/matmul.h"
 
 namespace xdnn::xpu {
 
-using Problem = std::variant<Convolution, Matmul>;
+using AnyProblem = std::variant<Convolution, Matmul>;
 
-inline const Contraction& contraction(const Problem& problem) {
+inline const Contraction& contraction(const AnyProblem& problem) {
   return std::visit([](const Contraction& own) { return std::cref(own); }, problem);
 }
 
@@ -28,10 +30,10 @@ using Allocate = std::function<Byte*(Index bytes)>;
 // Any thread may call any of these. Errors are exceptions.
 struct Library {
   // For arrays on the device of `queue`, an in-order sycl::queue. Never waits.
-  void (*enqueue)(Backend, const Problem&, void* queue, const Allocate&);
+  void (*enqueue)(Backend, const AnyProblem&, void* queue, const Allocate&);
   // For arrays in host memory. Returns when the result is there.
-  void (*run_from_host)(Backend, const Problem&);
-  std::string (*kernel_name)(Backend, const Problem&);
+  void (*run_from_host)(Backend, const AnyProblem&);
+  PlanSummary (*describe)(Backend, const AnyProblem&);
   // The first one serves `run_from_host`.
   std::vector<std::string> (*devices)();
   std::string (*onednn_version)();

@@ -58,7 +58,7 @@ def left_to_xla(call: Call, operands: Sequence[Any]) -> str | None:
     sides = channels, width // problem.groups
     if min(sides) > _NARROW_SIDE and max(sides) > _NARROW_SIDES[problem.groups > 1]:
         return "XLA is faster at a dense convolution"
-    if not kernel_name(call, operands).startswith("tuned"):
+    if not ffi.plan(extension(), call, operands)["tuned"]:
         return "none of our tuned kernels takes it"
     return None
 
@@ -69,16 +69,9 @@ def lower(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], call: Call) ->
     That size belongs to this release and to these whole shapes, so an exported or partitioned
     program has the usual targets.
     """
-    inputs: Any = ctx.avals_in
     outputs: Any = ctx.avals_out
     attributes = ffi.attributes(call, outputs[0].ndim)
-    description = [[(str(x.dtype), x.shape) for x in arrays] for arrays in (inputs, outputs)]
-    description += [np.asarray(x).tolist() for name, x in attributes.items() if name != "fast_math"]
-    if call.problem.operation == "matmul":
-        size = extension().matmul_workspace(*description)
-    else:
-        kind = [*Pass].index(cast(Convolution, call.problem).kind)
-        size = extension().convolution_workspace(kind, *description, call.fast_math)
+    size = ffi.plan(extension(), call, ctx.avals_in)["workspace"]
     ctx = ctx.replace(avals_out=[*outputs, jax.core.ShapedArray((size,), np.uint8)])
     rule = jax.ffi.ffi_lowering(f"jax_xpu_dnn_workspace_{call.problem.name}")
     return [*rule(ctx, *operands, **attributes)][:-1]

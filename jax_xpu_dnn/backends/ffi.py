@@ -16,7 +16,6 @@ from jax.interpreters import mlir
 
 from jax_xpu_dnn import operations
 from jax_xpu_dnn.core.call import Call
-from jax_xpu_dnn.operations.convolution import Pass
 
 _PREFIXES = {
     "auto": "jax_xpu_dnn_",
@@ -31,20 +30,20 @@ def target_name(call: Call) -> str:
     return _PREFIXES[call.backend] + call.problem.name
 
 
+def plan(extension: Any, call: Call, operands: Sequence[Any]) -> dict[str, Any]:
+    """What an extension would do with a call: its `kernel`, `tuned` and `workspace`."""
+    lhs, rhs = operands[:2]
+    shape = call.problem.result_shape(lhs.shape, rhs.shape)
+    results = [(str(call.out_dtype), shape)]
+    if call.keep_accumulator:
+        results.append((str(call.widened(operands).out_dtype), shape))
+    types = [(str(x.dtype), x.shape) for x in operands]
+    return dict(extension.plan(call.problem.name, types, results, attributes(call, len(shape))))
+
+
 def kernel_name(extension: Any, call: Call, operands: Sequence[Any]) -> str:
     """Asks an extension which of its kernels runs a call on operands of these shapes and types."""
-    problem: Any = call.problem
-    lhs, rhs, *zero_points = operands[: call.first_step_operand]
-    result = jax.ShapeDtypeStruct(problem.result_shape(lhs.shape, rhs.shape), call.out_dtype)
-    if 0 in result.shape:
-        return "none: the result is empty"
-    types = [(str(x.dtype), x.shape) for x in (lhs, rhs, result, *zero_points)]
-    if problem.operation == "matmul":
-        return str(extension.matmul_kernel(types, problem.lhs, problem.rhs, problem.result))
-    geometry = problem.stride, problem.dilation, problem.padding, problem.groups
-    accuracy = call.precision == lax.Precision.HIGHEST, call.fast_math
-    kind = [*Pass].index(problem.kind)
-    return str(extension.convolution_kernel(kind, types, *geometry, *accuracy))
+    return str(plan(extension, call, operands)["kernel"])
 
 
 def _integers(values: Sequence[int]) -> np.ndarray[Any, Any]:

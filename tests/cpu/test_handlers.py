@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jax_xpu_dnn.backends import ffi
+from jax_xpu_dnn.backends import cpu, ffi
 from jax_xpu_dnn.core.call import Call
 from jax_xpu_dnn.operations.convolution import Convolution, Pass
 from jax_xpu_dnn.operations.matmul import Matmul
@@ -31,22 +31,50 @@ def ones(shape, dtype=F32):
     return np.ones(shape, dtype)
 
 
-def call_handler(name, operands=None, results=None, **attributes):
+def make_call(name, operands=None, results=None, **attributes):
     """The valid call, but for what is given. An attribute of None is left out."""
     problem, lhs, rhs, result = VALID[name]
     call = Call(problem, F32, "native", lax.Precision.DEFAULT)
     operands = [ones(lhs), ones(rhs)] if operands is None else operands
     results = [ones(result)] if results is None else results
-    handler = jax.ffi.ffi_call(ffi.target_name(call), results)
     attributes = ffi.attributes(call, len(result)) | attributes
     attributes = {name: value for name, value in attributes.items() if value is not None}
+    return problem.name, operands, results, attributes
+
+
+def call_handler(name, **changes):
+    target, operands, results, attributes = make_call(name, **changes)
+    handler = jax.ffi.ffi_call(f"jax_xpu_dnn_{target}", results)
     return jax.block_until_ready(jax.jit(lambda *x: handler(*x, **attributes))(*operands))
+
+
+def plan(name, **changes):
+    target, *arrays, attributes = make_call(name, **changes)
+    operands, results = ([(x.dtype.name, x.shape) for x in group] for group in arrays)
+    return cpu.extension().plan(target, operands, results, attributes)
+
+
+def assert_refused(name, **changes):
+    """By the handler and by `plan`, for the same reason."""
+    with pytest.raises(jax.errors.JaxRuntimeError, match="INVALID_ARGUMENT") as refusal:
+        call_handler(name, **changes)
+    with pytest.raises(ValueError, match=r"\w") as reason:
+        plan(name, **changes)
+    assert str(reason.value) in str(refusal.value)
 
 
 @pytest.mark.parametrize("name", VALID)
 def test_the_unchanged_call_works(name):
     sums = {"forward": 12, "data": 24, "weights": 8, "matmul": 4}
     assert call_handler(name)[0].max() == sums[name]
+    assert plan(name).keys() == {"kernel", "tuned", "workspace"}
+
+
+def test_plan_knows_the_operations_that_have_handlers():
+    extension = cpu.extension()
+    assert {f"jax_xpu_dnn_{x}" for x in extension.operations()} == set(extension.registrations())
+    with pytest.raises(ValueError, match="no operation 'matmull'"):
+        extension.plan("matmull", [], [], {})
 
 
 def test_dropout_indices_pass_32_bits():
@@ -55,7 +83,7 @@ def test_dropout_indices_pass_32_bits():
     key, offset, strides = (7, 9), 2**35 - 6, np.array([2**33 + 1, 5, 1])
     words = [np.full((1, 1, 1), word, np.uint32) for word in (*key, *divmod(offset, 2**32)[::-1])]
     operands = [ones(lhs), ones(rhs), ones((1, 1, 1)) / 2, *words]
-    (y,) = call_handler("matmul", operands, steps="dropout", index_strides=strides)
+    (y,) = call_handler("matmul", operands=operands, steps="dropout", index_strides=strides)
     index = offset + np.tensordot(strides, np.indices(result), 1)
     np.testing.assert_array_equal(y, 8 * oracle.keep(key, 0.5, index))
 
@@ -117,8 +145,7 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("name", VALID)
 def test_wrong_buffers(name, fault):
-    with pytest.raises(jax.errors.JaxRuntimeError, match="INVALID_ARGUMENT"):
-        call_handler(name, **FAULTS[fault](*map(ones, VALID[name][1:])))
+    assert_refused(name, **FAULTS[fault](*map(ones, VALID[name][1:])))
 
 
 @pytest.mark.parametrize(
@@ -143,8 +170,7 @@ def test_wrong_buffers(name, fault):
     ids=str,
 )
 def test_wrong_attributes(name, attribute, value):
-    with pytest.raises(jax.errors.JaxRuntimeError, match="INVALID_ARGUMENT"):
-        call_handler(name, **{attribute: np.array(value, np.int64)[()]})
+    assert_refused(name, **{attribute: np.array(value, np.int64)[()]})
 
 
 @pytest.mark.parametrize("name", VALID)
@@ -153,5 +179,4 @@ def test_missing_attributes_and_those_of_other_types(name):
     for attribute, right in ffi.attributes(call, 3).items():
         narrow = np.int32(1) if np.ndim(right) == 0 else right.astype(np.int32)
         for wrong in (None, narrow, np.ones(1, F32), {"nested": np.int64(1)}):
-            with pytest.raises(jax.errors.JaxRuntimeError, match="INVALID_ARGUMENT"):
-                call_handler(name, **{attribute: wrong})
+            assert_refused(name, **{attribute: wrong})

@@ -16,13 +16,14 @@ set(CSRC ${PROJECT_SOURCE_DIR}/../../csrc)
 
 find_package(Threads REQUIRED)
 add_subdirectory(${CSRC}/cpu cpu)
+include(${CSRC}/ffi/sources.cmake)
 
 set(UNINSTRUMENTED calls/corruptions.cc calls/problems.cc calls/request.cc oracle/reference.cc
   oracle/steps.cc)
 set_source_files_properties(${UNINSTRUMENTED} PROPERTIES COMPILE_OPTIONS "-O2;-g0;-fno-sanitize=all")
 set_source_files_properties(main.cc PROPERTIES COMPILE_DEFINITIONS MOST_WORK=${MOST_WORK})
 add_executable(native_checks ${UNINSTRUMENTED} host/allocations.cc host/runtime.cc main.cc
-  ${CSRC}/ffi/call.cc ${CSRC}/ffi/platforms/cpu_handlers.cc ${CSRC}/ffi/decode.cc)
+  ${FFI_SOURCES} ${CSRC}/ffi/platforms/cpu_handlers.cc)
 target_include_directories(native_checks PRIVATE .)
 target_include_directories(native_checks SYSTEM PRIVATE ${JAXLIB_DIR}/include)
 target_compile_options(native_checks PRIVATE ${WARNINGS})

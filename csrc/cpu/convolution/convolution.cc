@@ -5,6 +5,7 @@
 #include "cpu/convolution/convolution_plan.h"
 #include "cpu/convolution/lane_exchange.h"
 #include "cpu/convolution/regions.h"
+#include "cpu/convolution/weight_gradient.h"
 #include "cpu/convolution/winograd/operations.h"
 #include "cpu/operations.h"
 
@@ -251,7 +252,8 @@ class Worker {
 
 }  // namespace
 
-void convolve(const Convolution& problem, const Threads& all_threads) {
+void run(const Convolution& problem, const Threads& all_threads) {
+  if (problem.pass == Pass::kWeights) return weight_gradient(problem, all_threads);
   ConvolutionPlan plan(problem);
   // A value that is read or written costs about as much as several multiply-adds.
   const Threads threads = all_threads.for_work(double(problem.result.elements()) *
@@ -259,7 +261,7 @@ void convolve(const Convolution& problem, const Threads& all_threads) {
   if (const auto tiling = winograd::choose_tiling(problem, plan.kernel))
     return winograd::convolve(problem, *tiling, plan.isa, plan.kernel, threads);
   const BoxGrid grid = plan.divide(threads);
-  const Images images(problem, problem.lhs, problem.lhs_zero);
+  const Images images(problem, problem.lhs);
   const Output output(*plan.isa.routines, problem, problem.result.rank() - 1);
   const Index columns = problem.result.shape.back();
   const SplitOutput split(*plan.isa.routines, output, plan.parts,
@@ -276,7 +278,8 @@ void convolve(const Convolution& problem, const Threads& all_threads) {
   split.combine(threads);
 }
 
-std::string convolve_kernel(const Convolution& problem) {
+std::string kernel_name(const Convolution& problem) {
+  if (problem.pass == Pass::kWeights) return weight_gradient_kernel(problem);
   return winograd::kernel_name(problem, ConvolutionPlan(problem).kernel);
 }
 

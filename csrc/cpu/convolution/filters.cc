@@ -12,11 +12,11 @@ Filters::Filters(const Convolution& problem)
     images *= problem.result.shape[axis - 1];
   sets = problem.result.elements() / problem.result.elements(axis);
   offsets_ = IndexMap(problem.result.shape, axis, problem.rhs);
-  zero_offsets_ = IndexMap(problem.result.shape, axis, problem.rhs_zero);
+  zero_offsets_ = IndexMap(problem.result.shape, axis, problem.rhs.zero_point);
 }
 
 Matrix Filters::matrix(Index set, Index tap, Index group) const {
-  const Array &w = problem_.rhs, &zero = problem_.rhs_zero;
+  const Array &w = problem_.rhs, &zero = problem_.rhs.zero_point;
   const Index features = w.shape.back();
   Matrix all = {w.data,
                 w.type,

@@ -1,6 +1,7 @@
 // The weights of a forward pass or a data gradient, as a matrix for each tap and group.
 #pragma once
 
+#include "common/problems/convolution.h"
 #include "cpu/kernels/contracts/views.h"
 #include "cpu/runtime/index_map.h"
 

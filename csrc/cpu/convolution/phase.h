@@ -7,7 +7,7 @@
 
 #include <array>
 
-#include "common/problem.h"
+#include "common/problems/convolution.h"
 #include "cpu/runtime/index_map.h"
 
 namespace xdnn::cpu {

@@ -3,6 +3,8 @@
 // In the dense form, rows of A are the features of y, transposed once for all taps; B is gathered
 // from x, with a column for each tap and channel; and the sums are transposed at the end. In the
 // depthwise form, rows of A are the taps of x, and B is y.
+#include "cpu/convolution/weight_gradient.h"
+
 #include <cstring>
 
 #include "cpu/convolution/lane_exchange.h"
@@ -10,7 +12,6 @@
 #include "cpu/convolution/weight_gradient_plan.h"
 #include "cpu/convolution/winograd/operations.h"
 #include "cpu/gemm/multiplier.h"
-#include "cpu/operations.h"
 
 namespace xdnn::cpu {
 namespace {
@@ -277,7 +278,7 @@ void weight_gradient(const Convolution& problem, const Threads& all_threads) {
   const Index columns = problem.result.shape.back(), rows = problem.result.elements() / columns;
   const Output output(routines, problem, problem.result.rank() - 1);
   const SplitOutput split(routines, output, parts, rows, columns, plan.kernel.sum_type);
-  const Images x(problem, problem.lhs, {}), y(problem, problem.rhs, {});
+  const Images x(problem, problem.lhs), y(problem, problem.rhs);
   plan.refine(ceil_div(threads.wanted_tasks() / 2, sets * parts));
   run_tasks(threads, sets * parts * plan.blocks(), [&](TaskQueue& queue) {
     Worker worker(plan, grid, x, y, split.target());

@@ -21,18 +21,18 @@ void spread_channels(Byte* to, const Byte* from, const PixelFormat& format) {
 
 }  // namespace
 
-Images::Images(const Convolution& problem, const Array& values, const Array& zero)
-    : origin_{values.data,
-              values.type,
-              values.shape.back(),
+Images::Images(const Convolution& problem, const Factor& factor)
+    : origin_{factor.data,
+              factor.type,
+              factor.shape.back(),
               1,
-              reinterpret_cast<const std::int32_t*>(zero.data),
+              reinterpret_cast<const std::int32_t*>(factor.zero_point.data),
               0,
-              zero.stride(values.rank() - 1)} {
+              factor.zero_point.stride(factor.rank() - 1)} {
   std::vector<Index> shape = problem.result.shape;
   shape[problem.outer_rank] = problem.batch;
-  values_ = IndexMap(shape, problem.outer_rank + 1, values);
-  zeros_ = IndexMap(shape, problem.outer_rank + 1, zero);
+  values_ = IndexMap(shape, problem.outer_rank + 1, factor);
+  zeros_ = IndexMap(shape, problem.outer_rank + 1, factor.zero_point);
 }
 
 Matrix Images::image(Index index) const {

@@ -15,7 +15,7 @@ namespace xdnn::cpu {
 // x or y, with its outer axes and its batch axis numbered as one.
 class Images {
  public:
-  Images(const Convolution& problem, const Array& values, const Array& zero);
+  Images(const Convolution& problem, const Factor& factor);
 
   // Rows are the pixels of an image, and columns the channels.
   Matrix image(Index index) const;

@@ -10,10 +10,11 @@ struct Range {
   Index low, high;
 };
 
-// Of an operand's zero points, once the operand is seen as uint8.
-Range zero_range(const Array& operand, const Array& zero) {
-  const Index shift = operand.type == DType::kI8 ? 128 : 0;
-  if (!zero.data || zero.elements() == 0) return {shift, shift};
+// Of a factor's zero points, once the factor is seen as uint8. A plan takes them to be 0.
+Range zero_range(const Factor& factor) {
+  const Array& zero = factor.zero_point;
+  const Index shift = factor.type == DType::kI8 ? 128 : 0;
+  if (!zero.data || zero.data == placeholder_address()) return {shift, shift};
   const auto* first = reinterpret_cast<const std::int32_t*>(zero.data);
   const auto [low, high] = std::minmax_element(first, first + zero.elements());
   return {*low + shift, *high + shift};
@@ -35,8 +36,8 @@ std::vector<DType> integer_types(const Contraction& problem, GemmShape shape, Ra
 
 std::vector<DType> operand_types(const Contraction& problem, GemmShape shape) {
   const DType lhs = problem.lhs.type, rhs = problem.rhs.type;
-  const Range lhs_zero = zero_range(problem.lhs, problem.lhs_zero);
-  const Range rhs_zero = zero_range(problem.rhs, problem.rhs_zero);
+  const Range lhs_zero = zero_range(problem.lhs);
+  const Range rhs_zero = zero_range(problem.rhs);
   if (lhs == DType::kF64 || rhs == DType::kF64) return {DType::kF64};
   if (is_byte(lhs) && is_byte(rhs)) return integer_types(problem, shape, lhs_zero, rhs_zero);
   if (lhs == DType::kBF16 && rhs == DType::kBF16) return {DType::kBF16, DType::kF32};

@@ -1,7 +1,7 @@
 // Which microkernel multiplies a problem's operands.
 #pragma once
 
-#include "common/problem.h"
+#include "common/problems/convolution.h"
 #include "cpu/isa/isa.h"
 
 namespace xdnn::cpu {

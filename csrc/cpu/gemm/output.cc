@@ -38,7 +38,7 @@ void add_parts_in_f64(Byte* total, const Byte* first, Index part_stride, Index p
 
 }  // namespace
 
-Output::Output(const Routines& routines, const Contraction& problem, int column_axis)
+Output::Output(const Routines& routines, const Problem& problem, int column_axis)
     : routines_(routines) {
   const Array &result = problem.result, &accumulator = problem.accumulator;
   std::size_t count = 0;
@@ -67,7 +67,7 @@ Output::Output(const Routines& routines, const Contraction& problem, int column_
 Output::Output(const Routines& routines, Rows rows, DType type)
     : routines_(routines), epilogue_{nullptr, 0, rows, {}, type, type} {}
 
-bool Output::can_merge_columns(const Contraction& problem, int column_axis) {
+bool Output::can_merge_columns(const Problem& problem, int column_axis) {
   bool linear = true;
   for (const Step& step : problem.steps) {
     for_operands(step, [&](const Array&, auto stride) {

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "common/problem.h"
+#include "common/problems/problem.h"
 #include "cpu/gemm/long_sums.h"
 #include "cpu/gemm/prefetch_list.h"
 #include "cpu/kernels/contracts/kernel_set.h"
@@ -19,13 +19,13 @@ inline constexpr Index kNoRow = -1;
 class Output {
  public:
   // The result's axes from `column_axis` on are the columns.
-  Output(const Routines& routines, const Contraction& problem, int column_axis);
+  Output(const Routines& routines, const Problem& problem, int column_axis);
   // A matrix without an epilogue.
   Output(const Routines& routines, Rows rows, DType type);
   Output(const Output&) = delete;
 
   // Whether every step's operands are linear in the columns, as the first constructor needs.
-  static bool can_merge_columns(const Contraction& problem, int column_axis);
+  static bool can_merge_columns(const Problem& problem, int column_axis);
 
   // Whether sums of this type are the result as they are.
   bool takes_directly(DType sum_type) const {

@@ -294,7 +294,7 @@ void multiply_packed(const Plan& plan, const Output& output, const Threads& thre
 
 }  // namespace
 
-void matmul(const Matmul& problem, const Threads& threads) {
+void run(const Matmul& problem, const Threads& threads) {
   if (only_scales(problem)) return scale(problem, threads);
   const Plan plan(problem);
   const Matrices& m = plan.m;
@@ -305,7 +305,7 @@ void matmul(const Matmul& problem, const Threads& threads) {
   (plan.in_place ? multiply_in_place : multiply_packed)(plan, output, threads.for_work(work));
 }
 
-std::string matmul_kernel(const Matmul& problem) {
+std::string kernel_name(const Matmul& problem) {
   if (only_scales(problem)) return "elementwise";
   const Plan plan(problem);
   return plan.in_place ? "matrix-vector" : plan.kernel.name;

@@ -14,7 +14,6 @@ Matmul with_columns_on_the_right(Matmul problem) {
   while (last >= 0 && problem.axes[last].size == 1) --last;
   if (last >= 0 && problem.axes[last].rhs == kAbsent) {
     std::swap(problem.lhs, problem.rhs);
-    std::swap(problem.lhs_zero, problem.rhs_zero);
     for (MatmulAxis& axis : problem.axes) std::swap(axis.lhs, axis.rhs);
   }
   return problem;
@@ -38,7 +37,7 @@ Matrices::Axis Matrices::strided(const MatmulAxis& axis) const {
   };
   return {axis.size,
           {stride(problem.lhs, axis.lhs), stride(problem.rhs, axis.rhs),
-           stride(problem.lhs_zero, axis.lhs), stride(problem.rhs_zero, axis.rhs),
+           stride(problem.lhs.zero_point, axis.lhs), stride(problem.rhs.zero_point, axis.rhs),
            stride(problem.result, axis.result)}};
 }
 
@@ -98,9 +97,8 @@ Matrices::Matrices(const Matmul& original) : problem(with_columns_on_the_right(o
 
 Matrix Matrices::operand(Role role, Index batch, Index term, const Axis& row,
                          const Axis& column) const {
-  const Array& values = role == kLhs ? problem.lhs : problem.rhs;
-  const auto* zero = reinterpret_cast<const std::int32_t*>(
-      (role == kLhs ? problem.lhs_zero : problem.rhs_zero).data);
+  const Factor& values = role == kLhs ? problem.lhs : problem.rhs;
+  const auto* zero = reinterpret_cast<const std::int32_t*>(values.zero_point.data);
   const Role zero_role = role == kLhs ? kLhsZero : kRhsZero;
   return {values.data +
               (batch_offsets_[role](batch) + term_offsets_[role](term)) * size_of(values.type),

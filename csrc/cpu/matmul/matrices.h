@@ -1,7 +1,7 @@
 // A contraction over labelled axes, seen as a batch of strided matrix products.
 #pragma once
 
-#include "common/problem.h"
+#include "common/problems/matmul.h"
 #include "cpu/kernels/contracts/views.h"
 #include "cpu/runtime/index_map.h"
 

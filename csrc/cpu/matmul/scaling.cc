@@ -10,8 +10,8 @@ bool only_scales(const Matmul& problem) {
   bool in_order = problem.lhs.shape == problem.result.shape;
   for (int i = 0; in_order && i < problem.result.rank(); ++i) in_order = problem.axes[i].lhs == i;
   return in_order && problem.result.rank() > 0 && problem.rhs.rank() == 0 &&
-         in_f32(problem.lhs.type) && in_f32(problem.rhs.type) && !problem.lhs_zero.data &&
-         !problem.rhs_zero.data;
+         in_f32(problem.lhs.type) && in_f32(problem.rhs.type) && !problem.lhs.zero_point.data &&
+         !problem.rhs.zero_point.data;
 }
 
 void scale(const Matmul& problem, const Threads& threads) {

@@ -2,7 +2,7 @@
 // is in the steps.
 #pragma once
 
-#include "common/problem.h"
+#include "common/problems/matmul.h"
 #include "cpu/runtime/threads.h"
 
 namespace xdnn::cpu {

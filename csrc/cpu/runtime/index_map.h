@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "common/problem.h"
+#include "common/array.h"
 #include "common/step_operand.h"
 
 namespace xdnn::cpu {

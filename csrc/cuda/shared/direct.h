@@ -4,7 +4,7 @@
 // infinity into NaN in its neighbours. They compute each sum that is not finite again, here.
 #pragma once
 
-#include "common/problem.h"
+#include "common/problems/convolution.h"
 #include "cuda/shared/quads.h"
 
 namespace xdnn::cuda {

@@ -4,7 +4,7 @@
 
 #include <functional>
 
-#include "common/problem.h"
+#include "common/problems/contraction.h"
 #include "cuda/shared/quads.h"
 
 namespace xdnn::cuda {

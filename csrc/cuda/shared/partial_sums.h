@@ -2,7 +2,7 @@
 // of their own, and a second kernel adds the parts in order.
 #pragma once
 
-#include "common/problem.h"
+#include "common/problems/convolution.h"
 #include "gpu/device/platform.h"
 
 namespace xdnn::cuda {

@@ -8,7 +8,7 @@
 
 #include <array>
 
-#include "common/problem.h"
+#include "common/problems/convolution.h"
 #include "gpu/device/numbers.h"
 
 namespace xdnn::cuda {

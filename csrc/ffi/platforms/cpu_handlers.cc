@@ -1,7 +1,8 @@
 #include "ffi/platforms/cpu_handlers.h"
 
 #include "cpu/operations.h"
-#include "ffi/operations.h"
+#include "ffi/decode/convolution.h"
+#include "ffi/decode/matmul.h"
 
 namespace xdnn {
 namespace {
@@ -13,22 +14,20 @@ struct Cpu {
 
   static auto bind(auto binding) { return std::move(binding).template Ctx<ffi::ThreadPool>(); }
 
-  static cpu::Threads threads(ffi::ThreadPool& pool) {
-    return {larger(pool.num_threads(), 1),
-            [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); }};
+  static void run(const auto& problem, ffi::ThreadPool& pool) {
+    cpu::run(problem, {larger(pool.num_threads(), 1),
+                       [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); }});
   }
 
-  static void run(const Convolution& problem, ffi::ThreadPool& pool) {
-    (problem.pass == Pass::kWeights ? cpu::weight_gradient : cpu::convolve)(problem, threads(pool));
-  }
-
-  static void run(const Matmul& problem, ffi::ThreadPool& pool) {
-    cpu::matmul(problem, threads(pool));
+  static PlanSummary plan(const auto& problem) {
+    return {.kernel = cpu::kernel_name(problem), .tuned = true};
   }
 };
 
 }  // namespace
 
-Handlers cpu_handlers() { return HandlersOf<Cpu>::named("jax_xpu_dnn_"); }
+Handlers cpu_handlers() { return EntryPoints<Cpu>::handlers("jax_xpu_dnn_"); }
+
+Planners cpu_planners() { return EntryPoints<Cpu>::planners(); }
 
 }  // namespace xdnn

@@ -6,5 +6,6 @@
 namespace xdnn {
 
 Handlers cpu_handlers();
+Planners cpu_planners();
 
 }  // namespace xdnn

@@ -1,21 +1,10 @@
 // jax_xpu_dnn._cpu: the handlers, and what Python may know about the kernels behind them.
-#include <nanobind/stl/string_view.h>
-
 #include "cpu/isa/isa.h"
-#include "cpu/operations.h"
 #include "ffi/module.h"
 #include "ffi/platforms/cpu_handlers.h"
 
 namespace xdnn {
 namespace {
-
-struct KernelName {
-  std::string operator()(const Convolution& problem) const {
-    return (problem.pass == Pass::kWeights ? cpu::weight_gradient_kernel
-                                           : cpu::convolve_kernel)(problem);
-  }
-  std::string operator()(const Matmul& problem) const { return cpu::matmul_kernel(problem); }
-};
 
 std::vector<std::string_view> supported_isas() {
   std::vector<std::string_view> names;
@@ -58,5 +47,5 @@ NB_MODULE(_cpu, module) {
   module.def("use_isa", xdnn::cpu::use_isa);
   module.def("cap_isa", xdnn::cpu::cap_isa);
   module.def("microkernels", xdnn::microkernels);
-  xdnn::define_kernel_names(module, xdnn::KernelName{});
+  xdnn::define_plan(module, xdnn::cpu_planners());
 }

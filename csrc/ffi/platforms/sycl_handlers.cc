@@ -5,34 +5,37 @@
 #include <new>
 #include <stdexcept>
 
-#include "ffi/operations.h"
+#include "ffi/decode/convolution.h"
+#include "ffi/decode/matmul.h"
 
 namespace xdnn {
 namespace {
 
 using xpu::Backend;
 
-using SyclOperations = OperationList<ConvolutionForward, ConvolutionBackwardData,
-                                     ConvolutionBackwardWeights, MatrixProduct>;
-
 template <Backend kBackend>
-struct FromHost {
-  using Operations = SyclOperations;
+struct Sycl {
+  using Operations = OperationList<ConvolutionForward, ConvolutionBackwardData,
+                                   ConvolutionBackwardWeights, MatrixProduct>;
   static constexpr bool kCapturable = false;
 
+  static PlanSummary plan(const xpu::AnyProblem& problem) {
+    return sycl_library().describe(kBackend, problem);
+  }
+};
+
+template <Backend kBackend>
+struct FromHost : Sycl<kBackend> {
   // A binding cannot be returned as it is, so it gets a context that goes unused.
   static auto bind(auto binding) { return std::move(binding).template Ctx<ffi::ThreadPool>(); }
 
-  static void run(const xpu::Problem& problem, ffi::ThreadPool&) {
+  static void run(const xpu::AnyProblem& problem, ffi::ThreadPool&) {
     sycl_library().run_from_host(kBackend, problem);
   }
 };
 
 template <Backend kBackend>
-struct OnXlaQueue {
-  using Operations = SyclOperations;
-  static constexpr bool kCapturable = false;
-
+struct OnXlaQueue : Sycl<kBackend> {
   static auto bind(auto binding) {
     return std::move(binding)
         .template Ctx<ffi::PlatformStream<void*>>()
@@ -41,7 +44,7 @@ struct OnXlaQueue {
 
   // XLA takes scratch memory back when the handler returns, but lends it only to later work on the
   // same queue. It refuses a large alignment.
-  static void run(const xpu::Problem& problem, void* queue, ffi::ScratchAllocator& scratch) {
+  static void run(const xpu::AnyProblem& problem, void* queue, ffi::ScratchAllocator& scratch) {
     sycl_library().enqueue(kBackend, problem, queue, [&](Index bytes) {
       const auto block = scratch.Allocate(bytes + xpu::kScratchAlignment);
       if (!block) throw std::bad_alloc();
@@ -53,8 +56,8 @@ struct OnXlaQueue {
 
 template <template <Backend> class Platform>
 Handlers both_backends() {
-  Handlers handlers = HandlersOf<Platform<Backend::kSycl>>::named("jax_xpu_dnn_sycl_");
-  handlers.merge(HandlersOf<Platform<Backend::kOneDnn>>::named("jax_xpu_dnn_onednn_"));
+  Handlers handlers = EntryPoints<Platform<Backend::kSycl>>::handlers("jax_xpu_dnn_sycl_");
+  handlers.merge(EntryPoints<Platform<Backend::kOneDnn>>::handlers("jax_xpu_dnn_onednn_"));
   return handlers;
 }
 
@@ -73,8 +76,11 @@ const xpu::Library& sycl_library() {
 
 std::map<std::string, Handlers> sycl_handlers() {
   Handlers oneapi = both_backends<OnXlaQueue>();
-  oneapi.merge(HandlersOf<OnXlaQueue<Backend::kSycl>>::named("jax_xpu_dnn_"));
+  oneapi.merge(EntryPoints<OnXlaQueue<Backend::kSycl>>::handlers("jax_xpu_dnn_"));
   return {{"cpu", both_backends<FromHost>()}, {"ONEAPI", oneapi}};
 }
+
+Planners sycl_planners() { return EntryPoints<FromHost<Backend::kSycl>>::planners(); }
+Planners onednn_planners() { return EntryPoints<FromHost<Backend::kOneDnn>>::planners(); }
 
 }  // namespace xdnn

@@ -12,4 +12,7 @@ const xpu::Library& sycl_library();
 // By XLA's name for the platform.
 std::map<std::string, Handlers> sycl_handlers();
 
+Planners sycl_planners();
+Planners onednn_planners();
+
 }  // namespace xdnn

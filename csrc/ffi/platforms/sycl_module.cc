@@ -4,10 +4,6 @@
 
 NB_MODULE(_sycl, module) {
   using namespace xdnn;
-  const auto names_of = [](xpu::Backend backend) {
-    return
-        [=](const xpu::Problem& problem) { return sycl_library().kernel_name(backend, problem); };
-  };
   define_handlers(module, [] {
     nb::dict platforms;
     for (const auto& [name, handlers] : sycl_handlers())
@@ -19,11 +15,11 @@ NB_MODULE(_sycl, module) {
 #ifdef XDNN_STAND_INS
   module.def("use_xmx_stand_in", [](int lanes) { sycl_library().use_xmx_stand_in(lanes); });
 #endif
-  define_kernel_names(module, names_of(xpu::Backend::kSycl));
+  define_plan(module, sycl_planners());
 
   nb::module_ onednn = module.def_submodule("onednn");
   onednn.def("version", [] { return sycl_library().onednn_version(); });
   onednn.def("allow_narrow_types",
              [](bool allowed) { sycl_library().allow_narrow_types(allowed); });
-  define_kernel_names(onednn, names_of(xpu::Backend::kOneDnn));
+  define_plan(onednn, onednn_planners());
 }

@@ -69,9 +69,8 @@ const ProgramStep* upload_program(std::span<const Step> steps, const Array& resu
 }
 
 void refuse_f64(const Contraction& problem) {
-  bool found = false;
-  for (const Array* array : {&problem.lhs, &problem.rhs, &problem.result, &problem.accumulator})
-    found |= array->type == DType::kF64;
+  bool found = problem.accumulator.type == DType::kF64;
+  for (const Array* array : problem.factors_and_result()) found |= array->type == DType::kF64;
   for (const Step& step : problem.steps) {
     for (const Array& operand : step.operands) found |= operand.type == DType::kF64;
   }

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "common/philox.h"
-#include "common/problem.h"
+#include "common/problems/contraction.h"
 #include "common/step_operand.h"
 #include "gpu/device/numbers.h"
 

@@ -8,7 +8,7 @@
 
 namespace xdnn::gpu {
 
-struct Factor {
+struct FactorView {
   const Byte* data;
   const std::int32_t* zero;  // May be null.
   DType type;
@@ -59,7 +59,7 @@ struct Output {
 
 // What all the products of a contraction share.
 struct Operands {
-  Factor lhs, rhs;
+  FactorView lhs, rhs;
   Output output;
   Index parts;
 };
@@ -69,7 +69,7 @@ inline bool are_integers(DType lhs, DType rhs) { return is_byte(lhs) && is_byte(
 
 // Whether `member` of every place in a product is a multiple of four elements of `factor`, but for
 // the steps along `axis`, which are 1, come in fours and meet no padding.
-bool has_aligned_quads(const Product& product, const Axis& axis, const Factor& factor,
+bool has_aligned_quads(const Product& product, const Axis& axis, const FactorView& factor,
                        Index Place::* member);
 
 // The tile loop (tile_loop.h) with one microkernel.

@@ -33,7 +33,7 @@ struct Walk {
 
 template <int kThreads, int kLines, int kDepth>
 struct Loader {
-  const Factor& factor;
+  const FactorView& factor;
   const Walk& walk;
   const Line* lines;
   const Reach* depth;

@@ -74,10 +74,10 @@ class Steps {
     return array.stride(problem_.result.rank() - 1 - axis);
   }
   Place lhs(int axis) const {
-    return {stride(problem_.lhs, axis), 0, stride(problem_.lhs_zero, axis), 0, 0, {}};
+    return {stride(problem_.lhs, axis), 0, stride(problem_.lhs.zero_point, axis), 0, 0, {}};
   }
   Place rhs(int axis) const {
-    return {0, stride(problem_.rhs, axis), 0, stride(problem_.rhs_zero, axis), 0, {}};
+    return {0, stride(problem_.rhs, axis), 0, stride(problem_.rhs.zero_point, axis), 0, {}};
   }
   Place result(int axis) const { return {0, 0, 0, 0, stride(problem_.result, axis), {}}; }
 
@@ -158,7 +158,7 @@ Products as_products(const Convolution& problem) {
     const SpatialAxis& axis = problem.axes[i];
     phases[i] = problem.pass == Pass::kData ? data_phases(axis) : std::vector{forward_phase(axis)};
   }
-  Products products = {&problem.lhs, &problem.rhs, &problem.lhs_zero, &problem.rhs_zero, {}};
+  Products products = {&problem.lhs, &problem.rhs, {}};
   for (const Phase& first : phases[0]) {
     for (const Phase& second : phases[1]) {
       for (const Phase& third : phases[2])
@@ -174,8 +174,8 @@ Products as_products(const Matmul& problem) {
     return axis.result != kAbsent && axis.size != 1;
   });
   const bool swap = last != problem.axes.rend() && last->rhs == kAbsent;
-  Products products = {&problem.lhs, &problem.rhs, &problem.lhs_zero, &problem.rhs_zero, {}};
-  if (swap) std::swap(products.lhs, products.rhs), std::swap(products.lhs_zero, products.rhs_zero);
+  Products products = {&problem.lhs, &problem.rhs, {}};
+  if (swap) std::swap(products.lhs, products.rhs);
 
   const auto stride = [](const Array* array, int axis) {
     return axis == kAbsent ? 0 : array->stride(axis);
@@ -190,8 +190,8 @@ Products as_products(const Matmul& problem) {
            {axis->size,
             {stride(products.lhs, lhs),
              stride(products.rhs, rhs),
-             stride(products.lhs_zero, lhs),
-             stride(products.rhs_zero, rhs),
+             stride(&products.lhs->zero_point, lhs),
+             stride(&products.rhs->zero_point, rhs),
              stride(&problem.result, axis->result),
              {}}});
   }

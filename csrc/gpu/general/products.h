@@ -6,7 +6,8 @@
 
 #include <vector>
 
-#include "common/problem.h"
+#include "common/problems/convolution.h"
+#include "common/problems/matmul.h"
 
 namespace xdnn::gpu {
 
@@ -57,7 +58,7 @@ struct Product {
 
 struct Products {
   // The factors change sides where that gives the result's last axis to the columns.
-  const Array *lhs, *rhs, *lhs_zero, *rhs_zero;
+  const Factor *lhs, *rhs;
   // Together they give each element of the result once. A data gradient has one for each kind of
   // remainder modulo the stride, with only the taps that meet it, so holes cost nothing.
   std::vector<Product> list;

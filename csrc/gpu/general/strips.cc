@@ -87,7 +87,7 @@ struct StripTask {
 
 // Reads four lanes of a factor of any type, at any stride.
 struct AnyReader {
-  const Factor& factor;
+  const FactorView& factor;
   Index stride, zero_stride;
   int lanes;
 
@@ -105,7 +105,7 @@ struct AnyReader {
 // Reads four aligned neighbours of a float type.
 template <class T>
 struct QuadReader {
-  const Factor& factor;
+  const FactorView& factor;
 
   XDNN_DEVICE Float4 operator()(Index offset, Index) const {
     return load4(reinterpret_cast<const T*>(global(factor.data)) + offset);

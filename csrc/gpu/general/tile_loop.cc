@@ -70,7 +70,7 @@ using Square = RegisterMicrokernel<Sum, 32, 32, 16, 4>;
 template <class Sum>
 using Narrow = RegisterMicrokernel<Sum, 128, 8, 8, 4>;
 
-Walk choose_walk(const Product& product, const Axes& lines, const Factor& factor,
+Walk choose_walk(const Product& product, const Axes& lines, const FactorView& factor,
                  Index Place::* member) {
   const auto distance = [&](const Axes& axes) {
     return axes.empty() ? INT64_MAX : std::abs(axes[0].step.*member);

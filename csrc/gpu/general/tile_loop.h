@@ -104,7 +104,7 @@ struct TileLoop {
     return {place.rhs, {real ? 0 : kOutside, 0, 0}};
   }
 
-  static XDNN_DEVICE float zero_point(const Factor& factor, Index offset, bool real) {
+  static XDNN_DEVICE float zero_point(const FactorView& factor, Index offset, bool real) {
     return factor.zero && real ? float(global(factor.zero)[offset]) : 0;
   }
 

@@ -70,7 +70,7 @@ ZeroPoint kind_of(const Array& zero) {
 
 bool has_zero_point_per_column(const Matmul& problem, const Form& form) {
   if (form.swapped || problem.result.rank() == 0) return false;
-  const Array& zero = problem.rhs_zero;
+  const Array& zero = problem.rhs.zero_point;
   const int axis = problem.axes[problem.result.rank() - 1].rhs;
   return axis != MatmulAxis::kAbsent && zero.shape[axis] == zero.elements() &&
          zero.elements() == form.result.sizes.back();
@@ -205,7 +205,7 @@ std::variant<Choice, Obstacle> choose_sums(const Request& request, const dnnl::e
 
 }  // namespace
 
-std::variant<Request, Obstacle> request_of(const Problem& problem, bool narrow_on_processor) {
+std::variant<Request, Obstacle> request_of(const AnyProblem& problem, bool narrow_on_processor) {
   const auto shapes = std::visit([](const auto& own) { return form_of(own); }, problem);
   if (const auto* obstacle = std::get_if<Obstacle>(&shapes)) return *obstacle;
   const Form& form = std::get<Form>(shapes);
@@ -214,8 +214,8 @@ std::variant<Request, Obstacle> request_of(const Problem& problem, bool narrow_o
                      arrays.lhs.type,
                      arrays.rhs.type,
                      arrays.result.type,
-                     kind_of(arrays.lhs_zero),
-                     kind_of(arrays.rhs_zero),
+                     kind_of(arrays.lhs.zero_point),
+                     kind_of(arrays.rhs.zero_point),
                      post_ops_of(arrays, form),
                      narrow_on_processor};
   for (const DType type : {request.lhs, request.rhs, request.result}) {

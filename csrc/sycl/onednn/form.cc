@@ -10,7 +10,7 @@ constexpr std::size_t kMaxRank = 12;
 
 // Many of oneDNN's kernels hold offsets in 32 bits.
 Obstacle size_obstacle(const Contraction& problem) {
-  for (const Array* array : {&problem.lhs, &problem.rhs, &problem.result}) {
+  for (const Array* array : problem.factors_and_result()) {
     if (array->elements() == 0) return "no empty sums";
     if (array->elements() > INT32_MAX) return "32-bit offsets";
   }

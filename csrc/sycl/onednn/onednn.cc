@@ -147,11 +147,10 @@ class Session {
   std::deque<Running> running_;
 };
 
-void subtract_zero_point(const Array& factor, const Array& zero, float* values,
-                         gpu::Stream& stream) {
+void subtract_zero_point(const Factor& factor, float* values, gpu::Stream& stream) {
   Contraction centred;
   centred.result = {reinterpret_cast<Byte*>(values), DType::kF32, factor.shape};
-  centred.steps = {{Op::kSub, false, {zero}, {}}};
+  centred.steps = {{Op::kSub, false, {factor.zero_point}, {}}};
   gpu::finish(centred, values, stream);
 }
 
@@ -160,14 +159,15 @@ void run_plan(const Contraction& problem, const Request& request, const Plan& pl
   const Form& form = request.form;
   const bool gradient = form.kind == Form::kWeightGradient;
   Arguments arguments;
-  const auto add_factor = [&](int role, const Array& factor, const Array& zero,
-                              const Layout& layout, const std::optional<Stage>& widen) {
+  const auto add_factor = [&](int role, const Factor& factor, const Layout& layout,
+                              const std::optional<Stage>& widen) {
+    const Array& zero = factor.zero_point;
     memory& values = arguments[role] = session.view(descriptor(layout, factor.type), factor.data);
     if (widen) {
       float* wide = stream.scratch<float>(factor.elements());
       const memory widened = session.view(descriptor(layout, DType::kF32), wide);
       session.reorder(*widen, std::exchange(values, widened), widened, stream);
-      if (zero.data) subtract_zero_point(factor, zero, wide, stream);
+      if (zero.data) subtract_zero_point(factor, wide, stream);
     } else if (zero.data) {
       arguments[DNNL_ARG_ATTR_ZERO_POINTS | role] =
           session.view(descriptor({{zero.elements()}, {1}}, zero.type), zero.data);
@@ -175,8 +175,8 @@ void run_plan(const Contraction& problem, const Request& request, const Plan& pl
   };
   int lhs_role = DNNL_ARG_SRC, rhs_role = gradient ? DNNL_ARG_DIFF_DST : DNNL_ARG_WEIGHTS;
   if (form.swapped) std::swap(lhs_role, rhs_role);
-  add_factor(lhs_role, problem.lhs, problem.lhs_zero, form.lhs, plan.widen_lhs);
-  add_factor(rhs_role, problem.rhs, problem.rhs_zero, form.rhs, plan.widen_rhs);
+  add_factor(lhs_role, problem.lhs, form.lhs, plan.widen_lhs);
+  add_factor(rhs_role, problem.rhs, form.rhs, plan.widen_rhs);
   if (plan.pack) {
     const memory packed = session.temporary(plan.packed, stream);
     session.reorder(*plan.pack, std::exchange(arguments[rhs_role], packed), packed, stream);
@@ -200,7 +200,7 @@ void run_plan(const Contraction& problem, const Request& request, const Plan& pl
 
 }  // namespace
 
-bool run(const Problem& problem, gpu::Stream& stream) {
+bool run(const AnyProblem& problem, gpu::Stream& stream) {
   const auto described = request_of(problem, narrow_on_processor);
   const Request* request = std::get_if<Request>(&described);
   if (!request) return false;
@@ -211,7 +211,7 @@ bool run(const Problem& problem, gpu::Stream& stream) {
   return plan;
 }
 
-std::variant<std::string, Obstacle> kernel_name(const Problem& problem, sycl::queue& queue) {
+std::variant<std::string, Obstacle> kernel_name(const AnyProblem& problem, sycl::queue& queue) {
   const auto described = request_of(problem, narrow_on_processor);
   if (const auto* obstacle = std::get_if<Obstacle>(&described)) return *obstacle;
   const Request& request = std::get<Request>(described);

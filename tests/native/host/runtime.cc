@@ -8,7 +8,6 @@
 #include <list>
 #include <memory>
 
-#include "cpu/operations.h"
 #include "ffi/platforms/cpu_handlers.h"
 
 struct XLA_FFI_Error {
@@ -170,14 +169,10 @@ std::string kernel_name(const Request& request) {
   const CallFrame own(request, [](const Tensor& tensor, bool) {
     return const_cast<unsigned char*>(tensor.bytes.data());
   });
-  const Frame frame = {ffi::RemainingArgs(&own.frame.args, 0),
-                       ffi::RemainingRets(&own.frame.rets, 0), ffi::Dictionary(&own.frame.attrs),
-                       false};
-  if (request.target == "matmul") return cpu::matmul_kernel(read_matmul(frame));
-  if (request.target.ends_with("weights"))
-    return cpu::weight_gradient_kernel(read_convolution(Pass::kWeights, frame));
-  const Pass pass = request.target.ends_with("data") ? Pass::kData : Pass::kForward;
-  return cpu::convolve_kernel(read_convolution(pass, frame));
+  Call call = read_frame(ffi::RemainingArgs(&own.frame.args, 0),
+                         ffi::RemainingRets(&own.frame.rets, 0), ffi::Dictionary(&own.frame.attrs));
+  static const Planners planners = cpu_planners();
+  return planners.at(request.target)(call).kernel;
 }
 
 }  // namespace checks

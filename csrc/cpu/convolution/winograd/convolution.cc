@@ -243,7 +243,7 @@ class Worker {
 void convolve(const Convolution& problem, const Tiling& tiling, const Isa& isa,
               const Microkernel& kernel, const Threads& threads) {
   const Plan plan(problem, tiling, isa, kernel, threads);
-  const Images images(problem, problem.lhs, {});
+  const Images images(problem, problem.lhs);
   const Output output(*isa.routines, problem, problem.result.rank() - 1);
   run_tasks(threads, plan.tasks(), [&](TaskQueue& queue) {
     Worker worker(plan, images, output);

@@ -176,7 +176,7 @@ bool weight_gradient(const Convolution& problem, const Tiling& tiling, const Isa
   const Index columns = problem.result.shape.back(), rows = problem.result.elements() / columns;
   const Output output(*isa.routines, problem, problem.result.rank() - 1);
   const SplitOutput split(*isa.routines, output, plan.parts, rows, columns, DType::kF32);
-  const Images x(problem, problem.lhs, {}), y(problem, problem.rhs, {});
+  const Images x(problem, problem.lhs), y(problem, problem.rhs);
   std::atomic<bool> finite = true;
   run_tasks(threads, plan.tasks(), [&](TaskQueue& queue) {
     Worker worker(plan, x, y, split.target());

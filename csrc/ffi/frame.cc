@@ -1,17 +1,11 @@
-#include "ffi/call.h"
+#include "ffi/frame.h"
 
 #include <new>
 #include <stdexcept>
 #include <string>
 
-#include "ffi/decode.h"
-
 namespace xdnn {
 namespace {
-
-using Span = ffi::Span<const std::int64_t>;
-
-Integers integers(Span span) { return {span.begin(), span.size()}; }
 
 DType element_type(ffi::DataType type) {
   switch (type) {
@@ -49,50 +43,29 @@ T checked(ffi::ErrorOr<T> value) {
   return *value;
 }
 
-template <class T>
-T attribute(const ffi::Dictionary& attributes, std::string_view name) {
-  return checked(attributes.get<T>(name));
-}
-
-Integers list(const Frame& frame, std::string_view name) {
-  return integers(attribute<Span>(frame.attributes, name));
-}
-
-Call read_call(const Frame& frame) {
-  const auto& [operands, results, attributes, has_workspace] = frame;
-  Call call = {{},
-               {},
-               attribute<std::string_view>(attributes, "steps"),
-               list(frame, "index_strides"),
-               attribute<bool>(attributes, "zero_points"),
-               attribute<bool>(attributes, "highest_precision")};
-  call.operands.reserve(operands.size());
-  for (std::size_t i = 0; i < operands.size(); ++i)
-    call.operands.push_back(array(checked(operands.get<ffi::AnyBuffer>(i))));
-  for (std::size_t i = 0; i + has_workspace < results.size(); ++i)
-    call.results.push_back(array(*checked(results.get<ffi::AnyBuffer>(i))));
-  return call;
+Attribute read_attribute(const ffi::Dictionary& all, const ffi::Dictionary::Iterator& entry) {
+  if (all.isa<bool>(entry)) return checked(all.get<bool>(*entry));
+  if (all.isa<std::string_view>(entry)) return checked(all.get<std::string_view>(*entry));
+  if (all.isa<std::int64_t>(entry)) return checked(all.get<std::int64_t>(*entry));
+  if (all.isa<float>(entry)) return checked(all.get<float>(*entry));
+  const auto list = all.get<ffi::Span<const std::int64_t>>(*entry);
+  return list.has_value() ? Attribute(Integers(list->begin(), list->size())) : Attribute();
 }
 
 }  // namespace
 
-Array read_workspace(const Frame& frame) {
-  return array(*checked(frame.results.get<ffi::AnyBuffer>(frame.results.size() - 1)));
-}
-
-Convolution read_convolution(Pass pass, const Frame& frame) {
-  Convolution problem = decode_convolution(pass, read_call(frame), list(frame, "stride"),
-                                           list(frame, "dilation"), list(frame, "padding"),
-                                           attribute<std::int64_t>(frame.attributes, "groups"));
-  // The one optional attribute.
-  problem.fast_math =
-      frame.attributes.contains("fast_math") && attribute<bool>(frame.attributes, "fast_math");
-  return problem;
-}
-
-Matmul read_matmul(const Frame& frame) {
-  return decode_matmul(read_call(frame), list(frame, "lhs_labels"), list(frame, "rhs_labels"),
-                       list(frame, "result_labels"));
+Call read_frame(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                ffi::Dictionary attributes) {
+  Call call;
+  call.operands.reserve(operands.size());
+  for (std::size_t i = 0; i < operands.size(); ++i)
+    call.operands.push_back(array(checked(operands.get<ffi::AnyBuffer>(i))));
+  for (std::size_t i = 0; i < results.size(); ++i)
+    call.results.push_back(array(*checked(results.get<ffi::AnyBuffer>(i))));
+  call.attributes.reserve(attributes.size());
+  for (auto entry = attributes.begin(); entry != attributes.end(); ++entry)
+    call.attributes.emplace_back(*entry, read_attribute(attributes, entry));
+  return call;
 }
 
 ffi::Error current_error() try {

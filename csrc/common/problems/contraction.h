@@ -1,0 +1,25 @@
+// What convolutions and matmuls have in common.
+#pragma once
+
+#include <array>
+
+#include "common/problems/problem.h"
+
+namespace xdnn {
+
+// An array that stands for its values less their zero point.
+struct Factor : Array {
+  // int32, of the factor's rank, and constant over each sum. Without data, it is 0.
+  Array zero_point;
+};
+
+// result = steps(sum(lhs * rhs))
+struct Contraction : Problem {
+  Factor lhs, rhs;
+  // Forbids all that trades accuracy for speed, even what XLA does by default, such as TF32.
+  bool highest_precision = false;
+
+  std::array<const Array*, 3> factors_and_result() const { return {&lhs, &rhs, &result}; }
+};
+
+}  // namespace xdnn

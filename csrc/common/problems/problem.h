@@ -1,0 +1,31 @@
+// What a backend is asked to compute. Each operation has a header in this folder, and a decoder in
+// ffi/decode that builds and checks its problem.
+#pragma once
+
+#include <vector>
+
+#include "common/array.h"
+#include "common/post_ops.h"
+
+namespace xdnn {
+
+struct Step {
+  Op op;
+  // The first operand is given as three: values, scale and zero point.
+  bool quantized = false;
+  // Each has the result's rank, and broadcasts to it.
+  std::vector<Array> operands;
+  // For dropout: what each of the result's axes adds to an element's index.
+  std::vector<Index> index_strides;
+};
+
+// What the problem of every operation has: a result, and the steps that are applied to the
+// operation's values before they are rounded and stored there.
+struct Problem {
+  std::vector<Step> steps;
+  Array result;
+  // If it has data, it receives the values as they were before the steps.
+  Array accumulator;
+};
+
+}  // namespace xdnn

@@ -1,0 +1,8 @@
+# What the handlers of every platform share.
+set(FFI_SOURCES
+  decode/contraction.cc
+  decode/convolution.cc
+  decode/matmul.cc
+  decode/problem.cc
+  frame.cc)
+list(TRANSFORM FFI_SOURCES PREPEND "${CMAKE_CURRENT_LIST_DIR}/")
