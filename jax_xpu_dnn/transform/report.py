@@ -14,9 +14,10 @@ from jax.extend.core import JaxprEqn
 
 from jax_xpu_dnn.backends import selection
 from jax_xpu_dnn.core.types import Shape
-from jax_xpu_dnn.transform import rewrite, static
+from jax_xpu_dnn.transform import static
 from jax_xpu_dnn.transform.calling.wrapper import Accelerated
 from jax_xpu_dnn.transform.graph.graph import aval, nested
+from jax_xpu_dnn.transform.nested import why_not_entered
 from jax_xpu_dnn.transform.passes import as_written, contractions, normalization
 
 
@@ -82,7 +83,7 @@ def _record(path: Sequence[JaxprEqn], target: selection.Target) -> Record | None
     operands = list(map(aval, eqn.invars))
     shapes = (operands[0].shape, operands[1].shape, aval(eqn.outvars[0]).shape)
     if call is None:
-        reasons = (*map(rewrite.why_not_entered, callers), contractions.why_lax_keeps(eqn))
+        reasons = (*map(why_not_entered, callers), contractions.why_lax_keeps(eqn))
         op = "matmul" if name == "dot_general" else "convolution"
         reason = "; ".join(filter(None, reasons)) or as_written.reason(eqn)
         return Record(op, shapes, "xla", f"lax.{name}", reason)

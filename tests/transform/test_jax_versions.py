@@ -11,9 +11,10 @@ from jax.extend.core import jaxprs_in_params, primitives
 
 import jax_xpu_dnn as xdnn
 from jax_xpu_dnn import compat
-from jax_xpu_dnn.transform import rewrite
+from jax_xpu_dnn.transform import nested, rewrite
+from jax_xpu_dnn.transform.context import Context
 from jax_xpu_dnn.transform.graph.graph import Graph, aval
-from jax_xpu_dnn.transform.passes import contractions, fusion, layout, pooling, sums
+from jax_xpu_dnn.transform.passes import contractions
 from jax_xpu_dnn.transform.patterns import activations
 from tests.transform.checks import (
     assert_same,
@@ -129,24 +130,16 @@ def _with_option(graph, name, value):
 
 
 def _replaced(graph):
-    return contractions.replace(graph, in_control_flow=False)
+    return contractions.replace(graph, Context("cpu"))
 
 
-def _bound_with_option(graph):
-    """Runs the passes. For each value of the option, the shapes and parameters that reach lax."""
-    bound = {}
-
-    def bind(eqn, operands):
-        params = dict(eqn.params)
-        if (value := params.pop("novel", None)) is not None:
-            assert pooling.replacement(eqn, operands) is None
-            bound[value] = [jnp.shape(x) for x in operands], eqn.params
-        results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(params))
-        return results if eqn.primitive.multiple_results else [results]
-
-    rewritten = fusion.fuse(_replaced(sums.simplify(graph)), with_steps=True)
-    jax.eval_shape(lambda *args: layout.evaluate(rewritten, args, bind), X, W)
-    return bound
+def _with_the_option(graph):
+    """For each value of the option, the shapes and parameters of the equation that has it."""
+    return {
+        eqn.params["novel"]: ([aval(x).shape for x in eqn.invars], eqn.params)
+        for eqn in graph.eqns
+        if "novel" in eqn.params
+    }
 
 
 @pytest.fixture(scope="module")
@@ -160,16 +153,17 @@ def training_step():
     mul tanh integer_pow convert_element_type custom_jvp_call broadcast_in_dim transpose rev
     reshape concatenate pad slice""".split(),  # noqa: SIM905
 )
-def test_an_equation_with_an_unknown_parameter_reaches_lax_unchanged(training_step, name):
+def test_an_equation_with_an_unknown_parameter_reaches_lax_unchanged(
+    training_step, name, monkeypatch
+):
     graph = _with_option(training_step, name, lambda index: index)
-    expected = {
-        eqn.params["novel"]: ([aval(x).shape for x in eqn.invars], eqn.params)
-        for eqn in graph.eqns
-        if "novel" in eqn.params
-    }
     # Unlike "auto", this backend has every contraction replaced, however small.
-    with xdnn.use_backend("xla"):
-        assert expected and _bound_with_option(graph) == expected
+    context = Context("cpu", backend="xla")
+    expected = _with_the_option(graph)
+    # That pass hands every parameter back to JAX, which knows this one no more than we do.
+    passes = [each for each in rewrite.PASSES if each is not rewrite._rewrite_nested_programs]
+    monkeypatch.setattr(rewrite, "PASSES", passes)
+    assert expected and _with_the_option(rewrite.run_passes(graph, context)) == expected
 
 
 @pytest.mark.parametrize("name", contractions.DROP_INS)
@@ -187,6 +181,6 @@ def test_a_call_that_would_lose_an_unknown_parameter_is_kept():
     )
     (shard_map,) = jax.make_jaxpr(mapped)(A).eqns
     (jit,) = next(jaxprs_in_params(shard_map.params)).eqns
-    assert compat.is_plain_jit(jit) and not rewrite.why_not_entered(shard_map)
+    assert compat.is_plain_jit(jit) and not nested.why_not_entered(shard_map)
     jit, shard_map = (eqn.replace(params=eqn.params | {"novel": 1}) for eqn in (jit, shard_map))
-    assert not compat.is_plain_jit(jit) and rewrite.why_not_entered(shard_map)
+    assert not compat.is_plain_jit(jit) and nested.why_not_entered(shard_map)

@@ -15,13 +15,13 @@ from typing import Any
 import jax
 
 from jax_xpu_dnn import compat
-from jax_xpu_dnn.backends.request import requested_backend
 from jax_xpu_dnn.transform.calling import contents, nnx_state
 from jax_xpu_dnn.transform.calling.arguments import Arguments, Parameter, Roles, Signature, Tree
 from jax_xpu_dnn.transform.calling.options import Options, leaf_shardings
 from jax_xpu_dnn.transform.calling.results import Results, ResultsWithUpdates
+from jax_xpu_dnn.transform.context import Context
 from jax_xpu_dnn.transform.graph.graph import distinct
-from jax_xpu_dnn.transform.rewrite import Rewriter
+from jax_xpu_dnn.transform.rewrite import run_rewritten
 
 
 @dataclasses.dataclass(frozen=True)
@@ -202,7 +202,7 @@ class Program:
             trace = compat.current_trace()
             return results
 
-        rewriter = Rewriter(requested_backend())
+        context = Context(jax.default_backend())
         try:
             jaxpr = jax.make_jaxpr(self._named(flat))(*args, **kwargs)
             if any(x.weak_type and not x.shape for x in jaxpr.in_avals if hasattr(x, "weak_type")):
@@ -210,7 +210,7 @@ class Program:
         except Exception as error:
             vars(error)[_FROM_TRACING] = True
             raise
-        return structure.unflatten(rewriter.evaluate(jaxpr, leaves))
+        return structure.unflatten(run_rewritten(jaxpr, leaves, context))
 
     def _as_pytree(self, parameter: Parameter, operand: Any) -> Any:
         is_flattened = self._operands[parameter] is not None and self._is_plain(parameter)

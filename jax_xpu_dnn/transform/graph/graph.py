@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -133,6 +133,7 @@ class Builder:
         self._eqns: list[JaxprEqn] = []
         self._replaced: dict[Var, Atom] = {}
         self._inlined_sizes: dict[Any, int] = {}
+        self._traces: dict[Hashable, Any] = {}
 
     def _inlined_size(self, jaxpr: Any) -> int:
         if jaxpr not in self._inlined_sizes:
@@ -154,9 +155,31 @@ class Builder:
         self, eqn: JaxprEqn, function: Callable[..., jax.Array], operands: Sequence[Atom]
     ) -> None:
         """Computes the one result of `eqn` as `function(*operands)`."""
-        jaxpr = traced(eqn, function, operands)
-        results = self.inline(jaxpr, _renamed(self._replaced, operands), eqn)
-        self._replaced[eqn.outvars[0]] = results[0]
+        self.substitute(eqn.outvars, self.emit(eqn, function, operands))
+
+    def substitute(self, values: Sequence[Var], replacements: Sequence[Atom]) -> None:
+        """From here on, every use of one of the source's `values` reads its replacement."""
+        self._replaced.update(zip(values, replacements, strict=True))
+
+    def emit(
+        self, eqn: JaxprEqn, function: Callable[..., Any], operands: Sequence[Atom]
+    ) -> list[Atom]:
+        """Appends the equations of `function(*operands)` in the name of `eqn`, for its results."""
+        jaxpr = self.trace(eqn, function, operands)
+        return self.inline(jaxpr, _renamed(self._replaced, operands), eqn)
+
+    def trace(self, eqn: JaxprEqn, function: Callable[..., Any], operands: Sequence[Atom]) -> Any:
+        """The jaxpr of a function that is to stand in the place of `eqn`.
+
+        Networks repeat their layers, so partial applications of one function to equal, hashable
+        arguments are traced once for each list of types.
+        """
+        types = tuple(map(aval, operands))
+        key = _identity(function), types, eqn.ctx
+        if key not in self._traces:
+            with eqn.ctx.manager:
+                self._traces[key] = jax.make_jaxpr(function)(*types)
+        return self._traces[key]
 
     def inline(
         self, jaxpr: Any, operands: Sequence[Atom], caller: JaxprEqn | None = None
@@ -191,6 +214,8 @@ Replacements = dict[int, tuple[Callable[..., jax.Array], Sequence[Atom]]]
 
 
 def rebuild(graph: Graph, replacements: Replacements) -> Graph:
+    if not replacements:
+        return graph
     builder = Builder(graph)
     for eqn in graph.eqns:
         if id(eqn) in replacements:
@@ -200,10 +225,16 @@ def rebuild(graph: Graph, replacements: Replacements) -> Graph:
     return builder.finish()
 
 
-def traced(eqn: JaxprEqn, function: Callable[..., jax.Array], operands: Sequence[Atom]) -> Any:
-    """The jaxpr of a function that is to stand in the place of `eqn`."""
-    with eqn.ctx.manager:
-        return jax.make_jaxpr(function)(*map(aval, operands))
+def _identity(function: Any) -> Hashable:
+    """Equal for partial applications of one function to equal arguments."""
+    if not isinstance(function, functools.partial):
+        return function  # type: ignore[no-any-return]
+    parts = function.func, *map(_identity, function.args), tuple(function.keywords.items())
+    try:
+        hash(parts)
+    except TypeError:
+        return function
+    return parts
 
 
 def aval(atom: Atom) -> Any:

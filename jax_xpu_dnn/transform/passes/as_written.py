@@ -18,11 +18,12 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jax_xpu_dnn.api.geometry import inverse, permuted
-from jax_xpu_dnn.backends import cpu_choice, request
+from jax_xpu_dnn.backends import cpu_choice
 from jax_xpu_dnn.core.call import Call
 from jax_xpu_dnn.core.types import BYTE_TYPES, Shape
 from jax_xpu_dnn.operations.convolution import Convolution, channels_last
 from jax_xpu_dnn.operations.matmul import Matmul, from_dimension_numbers
+from jax_xpu_dnn.transform.context import Context
 from jax_xpu_dnn.transform.graph import axes
 from jax_xpu_dnn.transform.graph.graph import ELEMENTWISE, REDUCTIONS, Atom, Graph, aval
 
@@ -84,20 +85,21 @@ def _needs_our_form(problem: Convolution) -> bool:
     )
 
 
-def _is_our_choice(backend: str, arrays: Sequence[Any]) -> bool:
+def _is_our_choice(backend: str, platform: str, arrays: Sequence[Any]) -> bool:
     is_symbolic = any(jax.export.is_symbolic_dim(size) for x in arrays for size in x.shape)
-    return backend == "auto" and jax.default_backend() == "cpu" and not is_symbolic
+    return backend == "auto" and platform == "cpu" and not is_symbolic
 
 
-def is_possible(eqn: JaxprEqn) -> bool:
+def is_possible(eqn: JaxprEqn, context: Context) -> bool:
     """Whether the choice is ours to make, and the sizes are known."""
     arrays = list(map(aval, (*eqn.invars, *eqn.outvars)))
-    return _is_our_choice(request.requested_backend(), arrays)
+    return _is_our_choice(context.backend, context.platform, arrays)
 
 
-def is_left_to_xla(call: Call, factors: Sequence[Any]) -> bool:
+def is_left_to_xla(call: Call, factors: Sequence[Any], platform: str) -> bool:
     """Whether a CPU is known to run this call faster without our kernels."""
-    return _is_our_choice(call.backend, factors) and bool(cpu_choice.left_to_xla(call, factors))
+    is_our_choice = _is_our_choice(call.backend, platform, factors)
+    return is_our_choice and bool(cpu_choice.left_to_xla(call, factors))
 
 
 def _as_stored(graph: Graph, factor: Atom, source: Atom, labels: Shape) -> tuple[Shape, Any]:
@@ -118,7 +120,7 @@ def is_faster(
     call: Call,
     types: Sequence[Any],
     sources: Sequence[Atom],
-    in_control_flow: bool,
+    context: Context,
 ) -> bool:
     """Whether lax's `eqn` should stay, and not become `call` on operands of these `types`.
 
@@ -140,12 +142,13 @@ def is_faster(
         is_fused = _product_is_fused(graph, eqn, problem.depth(*(x.shape for x in types)), sources)
         is_fused |= _widens_as_it_reads(stored, lhs_type, rhs_type, aval(eqn.outvars[0]))
         return is_fused or is_left_to_xla(
-            dataclasses.replace(call, problem=stored), (lhs_type, rhs_type)
+            dataclasses.replace(call, problem=stored), (lhs_type, rhs_type), context.platform
         )
     if _needs_our_form(problem) or any(high < 0 for _, high in params["padding"]):
         return False
     # Inside a loop or a branch, XLA calls its library only for what is already channels-last.
-    is_direct = in_control_flow and params["dimension_numbers"] != channels_last(types[0].ndim - 2)
+    is_channels_last = params["dimension_numbers"] == channels_last(types[0].ndim - 2)
+    is_direct = context.in_control_flow and not is_channels_last
     return bool(
         cpu_choice.thin_layer(call, types, in_direct_loop=is_direct)
         or (is_direct and problem.multiply_adds(*(x.shape for x in types)) < 1 << 16)

@@ -15,6 +15,7 @@ from jax_xpu_dnn import compat
 from jax_xpu_dnn.api import fusion
 from jax_xpu_dnn.core.types import BYTE_TYPES, FLOAT_TYPES
 from jax_xpu_dnn.operations.matmul import Matmul, from_dimension_numbers
+from jax_xpu_dnn.transform.context import Context
 from jax_xpu_dnn.transform.graph import axes
 from jax_xpu_dnn.transform.graph.graph import Atom, Graph, aval
 
@@ -61,7 +62,7 @@ def _multiply(eqn: JaxprEqn, moves: Sequence[axes.Move], *sources: jax.Array) ->
 
 
 def see_through(
-    graph: Graph, eqn: JaxprEqn
+    graph: Graph, eqn: JaxprEqn, context: Context
 ) -> tuple[Callable[..., jax.Array], Sequence[Atom]] | None:
     """A function and its operands that compute `eqn` from a narrower factor, if it has one.
 
@@ -70,7 +71,7 @@ def see_through(
     lhs, rhs, result = arrays = list(map(aval, (*eqn.invars, *eqn.outvars)))
     if (
         eqn.primitive.name != "dot_general"
-        or jax.default_backend() != "cpu"
+        or context.platform != "cpu"
         or not lhs.dtype == rhs.dtype == result.dtype
         or result.dtype not in FLOAT_TYPES
         or result.dtype == np.float64

@@ -14,7 +14,8 @@ from jax_xpu_dnn import compat
 from jax_xpu_dnn.api import drop_ins, lax_forms
 from jax_xpu_dnn.backends import request
 from jax_xpu_dnn.core.call import Call
-from jax_xpu_dnn.transform.graph.graph import Graph, Replacements, aval, distinct, rebuild, traced
+from jax_xpu_dnn.transform.context import Context
+from jax_xpu_dnn.transform.graph.graph import Builder, Graph, aval, distinct
 from jax_xpu_dnn.transform.passes import as_written, casts
 from jax_xpu_dnn.transform.patterns import convolution_gradients
 
@@ -60,19 +61,27 @@ def _call_within(jaxpr: Any) -> tuple[Call, list[Any]]:
     return Call(**eqn.params), list(map(aval, eqn.invars))
 
 
-def replace(graph: Graph, *, in_control_flow: bool) -> Graph:
-    replacements: Replacements = {}
-    for eqn in (eqn for eqn in graph.eqns if eqn.primitive.name in DROP_INS):
-        if reason := why_lax_keeps(eqn):
-            request.require_fallback(reason)
-            continue
-        plain = functools.partial(DROP_INS[eqn.primitive.name], **compat.set_parameters(eqn))
-        special = convolution_gradients.recognise(graph, eqn) or casts.see_through(graph, eqn)
-        function, operands = special or (plain, eqn.invars)
-        typed = functools.partial(_with_type, aval(eqn.outvars[0]), function)
-        if as_written.is_possible(eqn):
-            call, types = _call_within(traced(eqn, typed, operands))
-            if as_written.is_faster(graph, eqn, call, types, operands, in_control_flow):
-                continue
-        replacements[id(eqn)] = typed, operands
-    return rebuild(graph, replacements)
+def _try_to_replace(builder: Builder, graph: Graph, eqn: JaxprEqn, context: Context) -> bool:
+    if reason := why_lax_keeps(eqn):
+        request.require_fallback(reason)
+        return False
+    plain = functools.partial(DROP_INS[eqn.primitive.name], **compat.set_parameters(eqn))
+    special = convolution_gradients.recognise(graph, eqn) or casts.see_through(graph, eqn, context)
+    function, operands = special or (plain, eqn.invars)
+    typed = functools.partial(_with_type, aval(eqn.outvars[0]), function)
+    if as_written.is_possible(eqn, context):
+        call, types = _call_within(builder.trace(eqn, typed, operands))
+        if as_written.is_faster(graph, eqn, call, types, operands, context):
+            return False
+    builder.replace(eqn, typed, operands)
+    return True
+
+
+def replace(graph: Graph, context: Context) -> Graph:
+    builder, changed = Builder(graph), False
+    for eqn in graph.eqns:
+        if eqn.primitive.name in DROP_INS and _try_to_replace(builder, graph, eqn, context):
+            changed = True
+        else:
+            builder.keep(eqn)
+    return builder.finish() if changed else graph

@@ -11,6 +11,7 @@ import numpy as np
 from jax_xpu_dnn import primitives
 from jax_xpu_dnn.core.call import Call, Problem
 from jax_xpu_dnn.core.types import FLOAT_TYPES, Shape, accumulator_type
+from jax_xpu_dnn.transform.context import Context
 from jax_xpu_dnn.transform.graph import axes
 from jax_xpu_dnn.transform.graph.graph import Graph, Replacements, rebuild
 from jax_xpu_dnn.transform.passes import as_written, chains
@@ -32,7 +33,7 @@ def _with_free_transpose(chain: Chain, call: Call) -> tuple[Problem, Shape] | No
     return None if problem is None else (problem, order)
 
 
-def _run(chain: Chain, call: Call, *values: jax.Array) -> jax.Array:
+def _run(platform: str, chain: Chain, call: Call, *values: jax.Array) -> jax.Array:
     """Takes the contraction's operands, then the chain's sources."""
     count = len(chain.eqns[0].invars)
     own, others = values[:count], values[count:]
@@ -41,8 +42,8 @@ def _run(chain: Chain, call: Call, *values: jax.Array) -> jax.Array:
     order = axes.identity(chain.contraction_type.ndim)
     if not call.is_fused and (transposed := _with_free_transpose(chain, call)):
         # The transpose is not free if it leaves too few columns for the kernels' vectors.
-        is_thin = as_written.is_left_to_xla(dataclasses.replace(call, problem=transposed[0]), own)
-        if not is_thin:
+        transposed_call = dataclasses.replace(call, problem=transposed[0])
+        if not as_written.is_left_to_xla(transposed_call, own, platform):
             problem, order = transposed
             move = axes.compose(axes.invert(order, len(order)), move)
     operands = chain.step_operands(others, real_type, order)
@@ -50,8 +51,8 @@ def _run(chain: Chain, call: Call, *values: jax.Array) -> jax.Array:
     return axes.apply(primitives.bind(call, *own, *operands), move)
 
 
-def fuse(graph: Graph, *, with_steps: bool) -> Graph:
-    """Without `with_steps`, it only folds transposes into the results of matmuls."""
+def fuse(graph: Graph, context: Context) -> Graph:
+    """Without `context.fuses`, it only folds transposes into the results of matmuls."""
     taken: set[int] = set()
     replacements: Replacements = {}
     # Backwards, so that the sum of two contractions goes to the later one, which reads the other.
@@ -59,11 +60,11 @@ def fuse(graph: Graph, *, with_steps: bool) -> Graph:
         call = call_of(eqn)
         if call is None or call.keep_accumulator:
             continue
-        room = chains.MAX_STEPS - len(call.steps) if with_steps and _takes_steps(call) else 0
+        room = chains.MAX_STEPS - len(call.steps) if context.fuses and _takes_steps(call) else 0
         chain = chains.longest(graph, Chain.of(eqn), taken, room)
         if chain.steps or (len(chain.eqns) > 1 and _with_free_transpose(chain, call)):
             taken.update(map(id, chain.eqns))
             # The call stands where its last equation stood, so that all its operands exist.
-            run = functools.partial(_run, chain, call)
+            run = functools.partial(_run, context.platform, chain, call)
             replacements[id(chain.eqns[-1])] = run, [*eqn.invars, *chain.sources]
     return rebuild(graph, replacements)

@@ -1,31 +1,30 @@
-"""Runs a graph with its transposes put off, so that convolutions' results stay channels-last.
+"""The pass that puts transposes off, so that convolutions' results stay channels-last.
+
+    before:  y = to_nchw(convolution(x, w));  convolution(to_nhwc(y - y.mean((0, 2, 3))), v)
+    after:   y = convolution(x, w);           convolution(y - y.mean((0, 1, 2)), v)
 
 XLA cancels the transposes between two adjacent convolutions, but not across a normalization or a
-residual. Here a value is a view of an array. Operations that work in any order of axes run on the
-array itself, and the transpose happens only when something needs it.
+residual. Here each value is a view of an array. Operations that work in any order of axes run on
+the array itself, and the transpose is written only where something needs it.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
-from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jax_xpu_dnn import compat, primitives
 from jax_xpu_dnn.core.call import Call
-from jax_xpu_dnn.transform.graph import axes
-from jax_xpu_dnn.transform.graph.graph import ELEMENTWISE, REDUCTIONS, Atom, Graph, aval
+from jax_xpu_dnn.transform.context import Context
+from jax_xpu_dnn.transform.graph import axes, evaluator
+from jax_xpu_dnn.transform.graph.graph import ELEMENTWISE, REDUCTIONS, Atom, Builder, Graph, aval
 from jax_xpu_dnn.transform.passes import normalization
 from jax_xpu_dnn.transform.passes.contractions import call_of
 from jax_xpu_dnn.transform.patterns import activations
-
-# Applies an equation to arrays, and returns its results.
-Bind = Callable[[JaxprEqn, Sequence[Any]], Sequence[Any]]
 
 # The parameter that names the axis along which a primitive works.
 _ONE_AXIS = {"concatenate": "dimension", "split": "axis"}
@@ -51,41 +50,60 @@ _PER_AXIS: dict[str, dict[str, Any]] = {
 
 @dataclasses.dataclass(frozen=True)
 class _View:
-    """The value `axes.apply(array, move)`, or, without a move, anything else just as it is."""
+    """A value of the old graph: `axes.apply(array, move)`, where `array` is of the new graph."""
 
-    array: Any
-    move: axes.Move | None = None
-    leads: bool = False  # The array is in a convolution's layout, which its users should adopt.
-
-    @functools.cached_property
-    def value(self) -> Any:
-        return self.array if self.move is None else axes.apply(self.array, self.move)
+    array: Atom
+    move: axes.Move | None = None  # None for the array itself, or for what is no array.
+    origin: JaxprEqn | None = None  # The equation in whose name the move is written.
+    in_image_layout: bool = False  # The array has a convolution's layout, which its users adopt.
 
     @property
-    def rank(self) -> int:
-        """Of the array, which may differ from that of the value."""
-        return len(jax.typeof(self.array).shape)
+    def array_rank(self) -> int:
+        return len(aval(self.array).shape)
 
     @property
     def axes_in_array(self) -> axes.Move:
-        return axes.identity(self.rank) if self.move is None else self.move
+        return axes.identity(self.array_rank) if self.move is None else self.move
 
     @property
     def to_array(self) -> axes.Move:
         """The move from the value's axes to the array's."""
-        return axes.invert(self.axes_in_array, self.rank)
+        return axes.invert(self.axes_in_array, self.array_rank)
 
-    def moved(self, move: axes.Move) -> _View:
-        return _View(self.array, axes.compose(self.axes_in_array, move), self.leads)
-
-    def laid_out_as(self, leader: _View) -> Any:
-        """A scalar stays one."""
-        return self.moved(leader.to_array).value if self.axes_in_array else self.value
+    def moved(self, move: axes.Move, origin: JaxprEqn) -> _View:
+        return _View(
+            self.array, axes.compose(self.axes_in_array, move), origin, self.in_image_layout
+        )
 
 
-def _permuted_params(eqn: JaxprEqn, leader: _View) -> dict[str, Any] | None:
-    """The parameters that do to the leader's array what `eqn` does to its value, if any do."""
-    name, params, move = eqn.primitive.name, dict(eqn.params), leader.axes_in_array
+class _Writer(Builder):
+    """Builds the new graph from views."""
+
+    def __init__(self, source: Graph) -> None:
+        super().__init__(source)
+        self._moved: dict[tuple[int, axes.Move], Atom] = {}
+
+    def value(self, view: _View) -> Atom:
+        """Writes the view's move, once however many equations need it."""
+        if view.move is None or view.origin is None or view.move == axes.identity(view.array_rank):
+            return view.array
+        key = id(view.array), view.move
+        if key not in self._moved:
+            move = functools.partial(axes.apply, move=view.move)
+            (self._moved[key],) = self.emit(view.origin, move, [view.array])
+        return self._moved[key]
+
+    def bind(self, eqn: JaxprEqn, arrays: Sequence[Atom], params: dict[str, Any]) -> Sequence[Atom]:
+        """Writes `eqn` for arrays that may have other shapes than its operands."""
+        if params == eqn.params and [*map(aval, arrays)] == [*map(aval, eqn.invars)]:
+            self.keep(eqn.replace(invars=list(arrays)))
+            return eqn.outvars
+        return self.emit(eqn, functools.partial(evaluator.bind, eqn.primitive, **params), arrays)
+
+
+def _permuted_params(eqn: JaxprEqn, image: _View) -> dict[str, Any] | None:
+    """The parameters that do to the image's array what `eqn` does to its value, if any do."""
+    name, params, move = eqn.primitive.name, dict(eqn.params), image.axes_in_array
     if name in ELEMENTWISE:
         return params if params.get("sharding") is None else None
     if name in _ONE_AXIS:
@@ -102,53 +120,57 @@ def _permuted_params(eqn: JaxprEqn, leader: _View) -> dict[str, Any] | None:
         if (entries := params.get(key)) is not None:
             if any(entries[index] != neutral for index, axis in enumerate(move) if axis is None):
                 return None
-            params[key] = tuple(neutral if i is None else entries[i] for i in leader.to_array)
+            params[key] = tuple(neutral if i is None else entries[i] for i in image.to_array)
     return params
 
 
-def _reduce(eqn: JaxprEqn, view: _View, bind: Bind) -> _View:
+def _reduce(writer: _Writer, eqn: JaxprEqn, view: _View) -> _View:
     move = view.axes_in_array
     reduced = sorted(axis for index in eqn.params["axes"] if (axis := move[index]) is not None)
     params = eqn.params | {"axes": tuple(reduced)}
     if "out_sharding" in params:
         params["out_sharding"] = None
-    (array,) = bind(eqn.replace(params=params), [view.array])
-    remaining = axes.invert(axes.dropping(reduced, view.rank), view.rank)
+    (array,) = writer.bind(eqn, [view.array], params)
+    remaining = axes.invert(axes.dropping(reduced, view.array_rank), view.array_rank)
     kept = axes.compose(move, axes.dropping(eqn.params["axes"], len(move)))
-    return _View(array, axes.compose(remaining, kept), leads=True)
+    return _View(array, axes.compose(remaining, kept), eqn, in_image_layout=True)
 
 
-def _carried(eqn: JaxprEqn, views: Sequence[_View], bind: Bind) -> list[_View] | None:
-    """The results of `eqn` in the layout of one of its operands, if they can be had so."""
-    leaders = [(view, atom) for view, atom in zip(views, eqn.invars, strict=True) if view.leads]
-    if not leaders or not eqn.outvars or compat.unknown_parameters(eqn):
+def _in_image_layout(writer: _Writer, eqn: JaxprEqn, views: Sequence[_View]) -> list[_View] | None:
+    """The results of `eqn` in the layout of an operand that is an image, if they can be had so."""
+    images = [pair for pair in zip(views, eqn.invars, strict=True) if pair[0].in_image_layout]
+    if not images or not eqn.outvars or compat.unknown_parameters(eqn):
         return None
     name, result = eqn.primitive.name, aval(eqn.outvars[0])
     if name in REDUCTIONS:
         is_plain = not any(map(compat.is_partitioned, (aval(eqn.invars[0]), result)))
-        return [_reduce(eqn, views[0], bind)] if is_plain else None
+        return [_reduce(writer, eqn, views[0])] if is_plain else None
     function = activations.known_function(eqn)
     is_elementwise = name in ELEMENTWISE or function is not None
-    for leader, atom in leaders:
+    for image, atom in images:
         if aval(atom).ndim == 0 or (is_elementwise and aval(atom).shape != result.shape):
             continue
-        params = {} if function else _permuted_params(eqn, leader)
-        if params is None or not _spans(leader, eqn):
+        params = {} if function else _permuted_params(eqn, image)
+        if params is None or not _spans(image, eqn):
             continue
-        arrays = [view.laid_out_as(leader) for view in views]
-        results = [function(*arrays)] if function else bind(eqn.replace(params=params), arrays)
-        return [_View(result, leader.move, leads=True) for result in results]
+        # A scalar stays one.
+        moved = (view.moved(image.to_array, eqn) if view.axes_in_array else view for view in views)
+        arrays = list(map(writer.value, moved))
+        results = (
+            writer.emit(eqn, function, arrays) if function else writer.bind(eqn, arrays, params)
+        )
+        return [_View(array, image.move, eqn, in_image_layout=True) for array in results]
     return None
 
 
-def _spans(leader: _View, eqn: JaxprEqn) -> bool:
-    """Whether every axis that the leader's array lacks has size 1 throughout `eqn`."""
+def _spans(image: _View, eqn: JaxprEqn) -> bool:
+    """Whether every axis that the image's array lacks has size 1 throughout `eqn`."""
     shapes = [aval(atom).shape for atom in (*eqn.invars, *eqn.outvars) if aval(atom).ndim]
-    missing = [index for index, axis in enumerate(leader.axes_in_array) if axis is None]
+    missing = [index for index, axis in enumerate(image.axes_in_array) if axis is None]
     return all(shape[index] == 1 for shape in shapes for index in missing)
 
 
-def _in_place(call: Call, views: Sequence[_View]) -> _View | None:
+def _in_place(writer: _Writer, eqn: JaxprEqn, call: Call, views: Sequence[_View]) -> _View | None:
     """The call on its factors' arrays as they lie, if it can read them in any order of axes."""
     problem, factors = call.problem, []
     for side, view in enumerate(views[:2]):
@@ -158,9 +180,10 @@ def _in_place(call: Call, views: Sequence[_View]) -> _View | None:
         if relabelled is None:
             return None
         problem = relabelled
-        factors.append(view.array if is_transpose else view.value)
+        factors.append(view.array if is_transpose else writer.value(view))
     call = dataclasses.replace(call, problem=problem)
-    return _View(primitives.bind(call, *factors, *(view.value for view in views[2:])))
+    operands = [*factors, *map(writer.value, views[2:])]
+    return _View(writer.emit(eqn, functools.partial(primitives.bind, call), operands)[0])
 
 
 def _casts_a_factor(graph: Graph, eqn: JaxprEqn) -> bool:
@@ -169,35 +192,36 @@ def _casts_a_factor(graph: Graph, eqn: JaxprEqn) -> bool:
     return is_cast and all(user and call_of(user) for user in graph.users(eqn.outvars[0]))
 
 
-def _apply(graph: Graph, eqn: JaxprEqn, views: Sequence[_View], bind: Bind) -> list[_View]:
+def _apply(writer: _Writer, graph: Graph, eqn: JaxprEqn, views: Sequence[_View]) -> list[_View]:
     if (move := axes.of(eqn)) is not None:
-        return [views[0].moved(move)]
+        return [views[0].moved(move, eqn)]
     if _casts_a_factor(graph, eqn):
         # A transpose before a cast stays put off, so that a matmul can still read through it.
-        return [dataclasses.replace(views[0], array=bind(eqn, [views[0].array])[0])]
+        (cast,) = writer.bind(eqn, [views[0].array], eqn.params)
+        return [dataclasses.replace(views[0], array=cast)]
     call = call_of(eqn)
     normalizes = call is not None and normalization.made(eqn)
     is_plain = call and not (call.zero_points or call.keep_accumulator or normalizes)
-    if call and is_plain and (result := _in_place(call, views)):
+    if call and is_plain and (result := _in_place(writer, eqn, call, views)):
         return [result]
-    if (carried := _carried(eqn, views, bind)) is not None:
-        return carried
-    # A weight gradient does not lead: an optimizer's state would be transposed there and back.
-    leads = normalizes or (call is not None and call.problem.gives_images)
-    return [_View(result, leads=leads) for result in bind(eqn, [view.value for view in views])]
+    if (results := _in_image_layout(writer, eqn, views)) is not None:
+        return results
+    writer.keep(eqn.replace(invars=list(map(writer.value, views))))
+    # A weight gradient is no image: an optimizer's state would be transposed there and back.
+    is_image = normalizes or (call is not None and call.problem.gives_images)
+    return [_View(var, in_image_layout=is_image) for var in eqn.outvars]
 
 
-def evaluate(graph: Graph, arguments: Sequence[Any], bind: Bind) -> list[Any]:
-    values = graph.constants | dict(zip(graph.inputs, arguments, strict=True))
-    views: dict[Var, _View] = {var: _View(value) for var, value in values.items()}
+def put_off_transposes(graph: Graph, context: Context) -> Graph:
+    if not any(map(call_of, graph.eqns)):
+        return graph
+    writer = _Writer(graph)
+    views: dict[Var, _View] = {var: _View(var) for var in (*graph.inputs, *graph.constants)}
 
     def read(atom: Atom) -> _View:
-        return _View(atom.val) if isinstance(atom, Literal) else views[atom]
+        return _View(atom) if isinstance(atom, Literal) else views[atom]
 
     for eqn in graph.eqns:
-        info = eqn.source_info
-        name_stack = source_info_util.current_name_stack() + info.name_stack
-        with source_info_util.user_context(info.traceback, name_stack=name_stack), eqn.ctx.manager:
-            results = _apply(graph, eqn, [read(atom) for atom in eqn.invars], bind)
+        results = _apply(writer, graph, eqn, list(map(read, eqn.invars)))
         views.update(zip(eqn.outvars, results, strict=True))
-    return [read(atom).value for atom in graph.outputs]
+    return writer.finish([writer.value(read(atom)) for atom in graph.outputs])

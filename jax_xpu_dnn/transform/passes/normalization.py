@@ -18,6 +18,7 @@ from jax.extend.core import JaxprEqn
 from jax_xpu_dnn import compat, primitives
 from jax_xpu_dnn.core.call import Call
 from jax_xpu_dnn.operations.matmul import Matmul
+from jax_xpu_dnn.transform.context import Context
 from jax_xpu_dnn.transform.graph import axes
 from jax_xpu_dnn.transform.graph.graph import Graph, Replacements, aval, rebuild
 from jax_xpu_dnn.transform.passes import chains
@@ -75,8 +76,8 @@ def _run(chain: Chain, layer: Call, x: jax.Array, *sources: jax.Array) -> jax.Ar
         return axes.apply(primitives.bind(call, x, jnp.ones((), x.dtype), *operands), chain.move)
 
 
-def take_over(graph: Graph) -> Graph:
-    if jax.default_backend() != "cpu" or (forward := _forward_part(graph)) is None:
+def take_over(graph: Graph, context: Context) -> Graph:
+    if context.platform != "cpu" or not context.fuses or (forward := _forward_part(graph)) is None:
         return graph
     # Their gradients compare the result with an operand, which XLA may round otherwise than we do.
     taken = {id(eqn) for eqn in forward.eqns if eqn.primitive.name in ("max", "min")}

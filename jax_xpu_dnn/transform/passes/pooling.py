@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +20,10 @@ from jax.extend.core import JaxprEqn
 
 from jax_xpu_dnn import compat
 from jax_xpu_dnn.core.types import Shape, accumulator_type
-from jax_xpu_dnn.transform.graph.graph import aval
+from jax_xpu_dnn.transform.context import Context
+from jax_xpu_dnn.transform.graph.graph import Graph, Replacements, aval, rebuild
 
-PRIMITIVES = ("reduce_window_max", "reduce_window_min", "select_and_scatter_add")
+_PRIMITIVES = ("reduce_window_max", "reduce_window_min", "select_and_scatter_add")
 
 # The program grows with the window.
 _MAX_TAPS = 49
@@ -184,10 +185,14 @@ def _extreme_jvp(
     return y, jax.linear_transpose(scatter, y)(dx)[0]
 
 
-def replacement(eqn: JaxprEqn, operands: Sequence[jax.Array]) -> jax.Array | None:
-    """The result of `eqn`, if it is a pool or a pool's gradient that is better done here."""
+def _gradient(pool: _Pool, dy: jax.Array, x: jax.Array) -> jax.Array:
+    return _scatter(pool, x.shape, _winners(pool, x), dy)
+
+
+def _pool_of(eqn: JaxprEqn) -> _Pool | None:
+    """The geometry of `eqn`, if it is a pool or a pool's gradient that is better done here."""
     name, params = compat.known_name(eqn), eqn.params
-    if name not in PRIMITIVES or jax.default_backend() != "cpu":
+    if name not in _PRIMITIVES:
         return None
     is_gradient = name == "select_and_scatter_add"
     pool = _Pool(
@@ -196,7 +201,7 @@ def replacement(eqn: JaxprEqn, operands: Sequence[jax.Array]) -> jax.Array | Non
         tuple(params["window_strides"]),
         tuple((low, high) for low, high in params["padding"]),
     )
-    x = jnp.asarray(operands[-1])
+    x = aval(eqn.invars[-1])
     dilations = (*params.get("base_dilation", ()), *params.get("window_dilation", ()))
     numbers = [n for i in pool.axes for n in (x.shape[i], pool.window[i], *pool.padding[i])]
     if (
@@ -204,14 +209,21 @@ def replacement(eqn: JaxprEqn, operands: Sequence[jax.Array]) -> jax.Array | Non
         or any(step != 1 for step in dilations)
         or x.dtype.itemsize < 2  # Some 8-bit floats have no infinity to pad with.
         or not jnp.issubdtype(x.dtype, jnp.floating)
-        or any(jax.typeof(x).sharding.spec[axis] is not None for axis in pool.axes)
+        or any(x.sharding.spec[axis] is not None for axis in pool.axes)
         or any(
             0 in aval(atom).shape or aval(atom).weak_type for atom in (*eqn.invars, *eqn.outvars)
         )
     ):
         return None
-    if not _gathering_is_faster(pool, _likely_shape(x)):
-        return None
-    if is_gradient:
-        return _scatter(pool, x.shape, _winners(pool, x), jnp.asarray(operands[0]))
-    return _extreme(pool, x)
+    return pool if _gathering_is_faster(pool, _likely_shape(x)) else None
+
+
+def replace(graph: Graph, context: Context) -> Graph:
+    if context.platform != "cpu":
+        return graph
+    replacements: Replacements = {}
+    for eqn in graph.eqns:
+        if pool := _pool_of(eqn):
+            function = _gradient if eqn.primitive.name == "select_and_scatter_add" else _extreme
+            replacements[id(eqn)] = functools.partial(function, pool), eqn.invars
+    return rebuild(graph, replacements)

@@ -20,6 +20,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jax_xpu_dnn import compat
+from jax_xpu_dnn.transform.context import Context
 from jax_xpu_dnn.transform.graph import axes
 from jax_xpu_dnn.transform.graph.graph import Atom, Graph, Replacements, aval, rebuild
 
@@ -136,8 +137,8 @@ def _is_gradient_sum(eqn: JaxprEqn) -> bool:
     )
 
 
-def simplify(graph: Graph) -> Graph:
-    if jax.default_backend() != "cpu":
+def simplify(graph: Graph, context: Context) -> Graph:
+    if context.platform != "cpu":
         return graph
     replacements: Replacements = {}
     for eqn in graph.eqns:

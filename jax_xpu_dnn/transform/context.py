@@ -1,0 +1,36 @@
+"""What a pass may know about a graph, apart from its equations."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jax_xpu_dnn.backends import request
+from jax_xpu_dnn.transform.graph.graph import Graph
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    # Where the program is expected to run: "cpu", "cuda" or "oneapi". It may still be lowered for
+    # another platform, so this may decide what is fast, but never what is right.
+    platform: str
+    backend: str = dataclasses.field(default_factory=request.requested_backend)
+    fast_math: bool = dataclasses.field(default_factory=request.requested_fast_math)
+    # False where every value must stay: under a checkpoint's policy, which chooses among them, and
+    # in a JVP rule, whose tangents may meet only linear primitives.
+    fuses: bool = True
+    in_control_flow: bool = False  # Inside a loop or a branch.
+    # By jaxpr and context, so that a nested program is rewritten once, however often it is called.
+    rewritten_programs: dict[Any, Any] = dataclasses.field(default_factory=dict, compare=False)
+
+    @contextlib.contextmanager
+    def requests(self) -> Iterator[None]:
+        """Restores the user's settings. JAX traces derivative rules after their `with` blocks."""
+        with request.use_backend(self.backend), request.fast_math(self.fast_math):
+            yield
+
+
+# A pass that finds nothing to change returns the graph that it was given.
+Pass = Callable[[Graph, Context], Graph]
