@@ -10,6 +10,7 @@ add_library(cpu_backend STATIC
   convolution/winograd/patches.cc
   convolution/winograd/tiling.cc
   convolution/winograd/weight_gradient.cc
+  elementwise.cc
   gemm/kernel_choice.cc
   gemm/multiplier.cc
   gemm/output.cc

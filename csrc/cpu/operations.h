@@ -4,6 +4,7 @@
 #include <string>
 
 #include "common/problems/convolution.h"
+#include "common/problems/elementwise.h"
 #include "common/problems/matmul.h"
 #include "cpu/runtime/threads.h"
 
@@ -14,6 +15,9 @@ namespace xdnn::cpu {
 
 void run(const Convolution& problem, const Threads& threads);
 std::string kernel_name(const Convolution& problem);
+
+void run(const Elementwise& problem, const Threads& threads);
+std::string kernel_name(const Elementwise& problem);
 
 void run(const Matmul& problem, const Threads& threads);
 std::string kernel_name(const Matmul& problem);

@@ -78,6 +78,7 @@ std::string kind_of(const Isa& isa, const std::string& target, const std::string
 
 bool serves(const xdnn::cpu::Microkernel& kernel, const std::string& target) {
   using enum xdnn::cpu::Form;
+  if (target == "elementwise") return false;
   if (target == "matmul") return kernel.form == kOuter || kernel.form == kDot;
   if (!target.ends_with("weights")) return kernel.form != kGroupedGradient;
   // A weight gradient has 8 columns or more.
@@ -93,10 +94,10 @@ std::set<std::string> all_kinds() {
       for (const auto* kernel : isa.microkernels) {
         if (serves(*kernel, target)) kinds.insert(kind_of(isa, target, kernel->name));
       }
-      if (target != "matmul") kinds.insert(kind_of(isa, target, "Winograd"));
+      if (target.starts_with("convolution")) kinds.insert(kind_of(isa, target, "Winograd"));
     }
-    for (const char* family : {"matrix-vector", "elementwise"})
-      kinds.insert(kind_of(isa, "matmul", family));
+    kinds.insert(kind_of(isa, "matmul", "matrix-vector"));
+    kinds.insert(kind_of(isa, "elementwise", "elementwise"));
   }
   return kinds;
 }

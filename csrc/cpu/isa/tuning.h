@@ -17,12 +17,21 @@ struct Tuning {
   Index max_packed_columns = 1024;
 
   // ---- Sharing work between threads
+  // Finishing and storing one element of a result takes as long as this many multiply-adds.
+  double work_per_result = 16;
   // Columns are not halved further to make more tasks,
   Index min_task_columns = 32;
   // nor are rows, counted in register tiles.
   Index min_task_tiles = 4;
   // With fewer rows per column for each thread, N is split before M.
   Index rows_per_column = 4;
+
+  // ---- Elementwise
+  // The most columns in a block.
+  Index elementwise_columns = 256;
+  // The values in a block, which stays in the first-level cache.
+  Index elementwise_block = 4096;
+  Index elementwise_task_blocks = 16;
 
   // ---- Matmul
   // Register tiles of rows of A whose copy stays in the cache beside B.

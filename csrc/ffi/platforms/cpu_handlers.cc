@@ -2,6 +2,7 @@
 
 #include "cpu/operations.h"
 #include "ffi/decode/convolution.h"
+#include "ffi/decode/elementwise.h"
 #include "ffi/decode/matmul.h"
 
 namespace xdnn {
@@ -9,7 +10,7 @@ namespace {
 
 struct Cpu {
   using Operations = OperationList<ConvolutionForward, ConvolutionBackwardData,
-                                   ConvolutionBackwardWeights, MatrixProduct>;
+                                   ConvolutionBackwardWeights, ElementwiseSteps, MatrixProduct>;
   static constexpr bool kCapturable = false;
 
   static auto bind(auto binding) { return std::move(binding).template Ctx<ffi::ThreadPool>(); }

@@ -63,7 +63,7 @@ void break_call(Random& random, Request& request) {
                      XLA_FFI_DataType_TOKEN, XLA_FFI_DataType_INVALID});
       break;
     case 5:
-      operands[random.between(0, 1)].type = random.of({kI32, kU32});
+      operands[random.between(0, request.is_contraction())].type = random.of({kI32, kU32});
       break;
     case 6:
       request.attributes.erase("fast_math");  // A call may lack it.
@@ -86,7 +86,11 @@ void break_call(Random& random, Request& request) {
       steps += random.of({",rellu", ",,relu", ",add", ",dropout", ",relu:quantized", ":", " "});
       break;
     case 10:
-      request.attributes["zero_points"] = !request.get<bool>("zero_points");
+      if (request.is_contraction()) {
+        request.attributes["zero_points"] = !request.get<bool>("zero_points");
+      } else {
+        operands[0].type = random.of({kF64, kI8, kU8});
+      }
       break;
     default:
       // Sizes whose product overflows, in an array that is empty all the same.
@@ -104,7 +108,7 @@ void disturb_call(Random& random, Request& request) {
     List& list = any_list(random, request);
     const Index kind = random.between(0, 7);
     if (kind == 0) tensor.type = random.of({kF32, kF64, kBF16, kF16, kI8, kU8, kI32, kU32});
-    if (kind == 1 && request.target != "matmul") request.attributes["groups"] = extreme(random);
+    if (kind == 1 && request.is_convolution()) request.attributes["groups"] = extreme(random);
     if (kind == 2) std::swap(random.element(request.operands), random.element(request.operands));
     if ((kind == 3 || kind == 4) && tensor.rank() > 0) {
       Index& size = random.element(tensor.shape);

@@ -123,8 +123,8 @@ Draft random_matmul(Random& random) {
     }
   };
   const auto usually_one = [&] { return random.of({0, 1, 1, 1, 1, 1, 2}); };
-  if (random.one_in(8)) {
-    // A product with a scalar is how `accelerate` runs a chain of steps alone.
+  if (random.one_in(16)) {
+    // A product with a scalar, as some exported programs have.
     add_axes(random.between(0, 4), 60, lhs, result, nullptr);
     add_axes(1, 600, lhs, result, nullptr);
   } else {
@@ -228,9 +228,35 @@ void add_steps(Random& random, Request& request) {
   }
 }
 
-}  // namespace
+// `natural` is the type that the result has if nobody asks for another.
+void add_steps_and_results(Random& random, Request& request, Type natural) {
+  const bool takes_steps = !request.target.ends_with("weights");
+  request.attributes["steps"] = std::string();
+  request.attributes["index_strides"] = List();
+  const Type any =
+      !takes_steps || random.one_in(2) ? float_type(random) : random.of({kI8, kU8, kI32});
+  Tensor& result = request.results[0];
+  result.type = random.one_in(2) ? natural : any;
+  if (!takes_steps) return;
+  add_steps(random, request);
+  if (is_float(result.type) && random.one_in(5))
+    request.results.push_back({float_type(random), result.shape});
+}
 
-Request random_problem(Random& random, Index work) {
+Request random_elementwise(Random& random, Index work) {
+  Tensor x = {random.of({kF32, kBF16, kF16}), {}};
+  do {
+    x.shape.resize(random.between(0, 4));
+    for (Index& size : x.shape) size = size_up_to(random, random.of({5, 60, 600}));
+  } while (32 * x.elements() > work);
+  x.fill(random);
+  if (x.elements() > 0 && random.one_in(8)) x.set_nan(random.between(0, x.elements() - 1));
+  Request request = {"elementwise", {x}, {{kF32, x.shape}}};
+  add_steps_and_results(random, request, x.type);
+  return request;
+}
+
+Request random_contraction(Random& random, Index work) {
   const bool matmul = random.one_in(3);
   // The cheap draws would crowd out those that use several threads.
   const Index least = random.one_in(2) ? work / 8 : 0;
@@ -246,20 +272,18 @@ Request random_problem(Random& random, Index work) {
 
   Request& request = draft.request;
   const bool gradient = request.target.ends_with("weights");
-  request.attributes["steps"] = std::string();
-  request.attributes["index_strides"] = List();
   request.attributes["highest_precision"] = random.one_in(6);
   if (!matmul && !random.one_in(3)) request.attributes["fast_math"] = !random.one_in(6);
   add_factors(random, draft, gradient);
-  const Type lhs = request.operands[0].type, natural = is_byte(lhs) ? kI32 : lhs;
-  const Type any = gradient || random.one_in(2) ? float_type(random) : random.of({kI8, kU8, kI32});
-  Tensor& result = request.results[0];
-  result.type = random.one_in(2) ? natural : any;
-  if (gradient) return request;
-  add_steps(random, request);
-  if (is_float(result.type) && random.one_in(5))
-    request.results.push_back({float_type(random), result.shape});
+  const Type lhs = request.operands[0].type;
+  add_steps_and_results(random, request, is_byte(lhs) ? kI32 : lhs);
   return request;
+}
+
+}  // namespace
+
+Request random_problem(Random& random, Index work) {
+  return (random.one_in(12) ? random_elementwise : random_contraction)(random, work);
 }
 
 }  // namespace checks

@@ -69,12 +69,12 @@ struct Tensor {
   void set_nan(Index index);
 };
 
-// The last two are of types that no handler takes.
+// No handler takes the last type.
 using Attribute = std::variant<bool, Index, List, std::string, float, std::vector<std::int32_t>>;
 
 // Without their prefix.
 inline constexpr const char* kTargets[] = {"convolution", "convolution_backward_data",
-                                           "convolution_backward_weights", "matmul"};
+                                           "convolution_backward_weights", "matmul", "elementwise"};
 
 struct Request {
   std::string target;
@@ -86,6 +86,11 @@ struct Request {
     return std::get<T>(attributes.at(name));
   }
   List& list(const std::string& name) { return std::get<List>(attributes.at(name)); }
+
+  bool is_convolution() const { return target.starts_with("convolution"); }
+  bool is_contraction() const { return is_convolution() || target == "matmul"; }
+  // How many operands come before those of the steps.
+  Index main_operands() const { return !is_contraction() ? 1 : get<bool>("zero_points") ? 4 : 2; }
 
   std::string describe() const;
 };

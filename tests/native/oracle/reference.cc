@@ -153,10 +153,19 @@ bool agrees(Type type, double actual, Estimate expected) {
   return std::abs(actual - value) <= error + (std::abs(value) + error) * rounding + underflow;
 }
 
-}  // namespace
+// The values before the steps, and how much each step may err.
+struct BeforeSteps {
+  std::vector<Estimate> values;
+  double relative;
+};
 
-Expected expected_results(const Request& request) {
-  if (request.results[0].elements() == 0) return Expected(request.results.size());
+BeforeSteps elementwise_input(const Request& request) {
+  BeforeSteps input = {{}, 1e-5};
+  for (const double value : request.operands[0].values()) input.values.push_back({value, 0});
+  return input;
+}
+
+BeforeSteps contraction_sums(const Request& request) {
   const Sums sums = request.target == "matmul" ? matmul_sums(request) : convolution_sums(request);
   const Type lhs = request.operands[0].type, rhs = request.operands[1].type;
   const bool exact = is_byte(lhs) && is_byte(rhs);
@@ -176,7 +185,16 @@ Expected expected_results(const Request& request) {
                                                        : INFINITY;
     estimates.push_back({sum, std::isnan(sum) ? 0 : error + conversion});
   }
-  Expected expected(request.results.size(), estimates);
+  return {estimates, relative};
+}
+
+}  // namespace
+
+Expected expected_results(const Request& request) {
+  if (request.results[0].elements() == 0) return Expected(request.results.size());
+  const auto [values, relative] =
+      request.is_contraction() ? contraction_sums(request) : elementwise_input(request);
+  Expected expected(request.results.size(), values);
   apply_steps(request, relative, expected[0]);
   return expected;
 }

@@ -117,7 +117,7 @@ const std::vector<StepKind>& step_kinds() {
 
 void apply_steps(const Request& request, double relative, std::vector<Estimate>& sums) {
   const List& shape = request.results[0].shape;
-  auto operand = request.operands.begin() + (request.get<bool>("zero_points") ? 4 : 2);
+  auto operand = request.operands.begin() + request.main_operands();
   const auto take = [&](Index count) {
     std::vector<Values> taken;
     while (count-- > 0) taken.push_back(operand++->broadcast(shape));
