@@ -22,6 +22,8 @@ from jax_xpu_dnn.api.convolution import (
 from jax_xpu_dnn.api.drop_ins import conv_general_dilated, conv_transpose, dot_general
 from jax_xpu_dnn.api.matmul import inner_product, matmul
 from jax_xpu_dnn.api.nc4hw import nc4hw_to_nchw, nchw_to_nc4hw
+from jax_xpu_dnn.api.norms import layer_norm, rms_norm
+from jax_xpu_dnn.backends.ffi import FFI_TARGETS
 from jax_xpu_dnn.backends.request import fast_math, use_backend
 from jax_xpu_dnn.core.post_ops import Binary, Dropout, Eltwise, PRelu, Sum, dropout_mask
 from jax_xpu_dnn.core.quantized import Quantized, quantize
@@ -31,6 +33,7 @@ from jax_xpu_dnn.transform.report import explain
 __version__ = "0.1.0"
 
 __all__ = [
+    "FFI_TARGETS",
     "Binary",
     "Dropout",
     "Eltwise",
@@ -53,10 +56,12 @@ __all__ = [
     "explain",
     "fast_math",
     "inner_product",
+    "layer_norm",
     "matmul",
     "nc4hw_to_nchw",
     "nchw_to_nc4hw",
     "quantize",
+    "rms_norm",
     "use_backend",
 ]
 

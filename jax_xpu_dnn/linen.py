@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from flax.linen.linear import canonicalize_padding
 
 from jax_xpu_dnn.api import flax_calls
-from jax_xpu_dnn.api.fusion import PostOps
+from jax_xpu_dnn.api.chain import PostOps
 
 __all__ = ["Conv", "ConvTranspose", "Dense"]
 

@@ -14,7 +14,7 @@ from flax import nnx
 from flax.nnx.nn.linear import canonicalize_padding
 
 from jax_xpu_dnn.api import flax_calls
-from jax_xpu_dnn.api.fusion import PostOps
+from jax_xpu_dnn.api.chain import PostOps
 
 __all__ = ["Conv", "ConvTranspose", "Linear"]
 

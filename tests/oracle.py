@@ -155,3 +155,25 @@ def keep(key_words, rate, index):
     index = np.asarray(index, np.uint64)
     words = philox(((index >> 2) % 2**32, index >> 34, 0, 0), key_words)
     return np.choose((index & 3).astype(int), words) >= math.floor(float(np.float32(rate)) * 2**32)
+
+
+def _centred(v, centred):
+    return v - v.mean(-1, keepdims=True) if centred else v
+
+
+def _inverse_root(deviations, epsilon):
+    return 1 / np.sqrt(np.mean(deviations**2, -1, keepdims=True) + epsilon)
+
+
+def norm(x, scale, bias, *, centred, epsilon=1e-5):
+    """Layer norm or RMS norm of the last axis."""
+    deviations = _centred(x, centred)
+    return deviations * _inverse_root(deviations, epsilon) * scale + bias
+
+
+def norm_backward(x, scale, dy, *, centred, epsilon=1e-5):
+    """dx, dscale and dbias, for a scale with one axis."""
+    unit, g, rows = norm(x, 1, 0, centred=centred, epsilon=epsilon), dy * scale, range(x.ndim - 1)
+    projected = _centred(g, centred) - unit * np.mean(g * unit, -1, keepdims=True)
+    dx = projected * _inverse_root(_centred(x, centred), epsilon)
+    return [dx, (dy * unit).sum(tuple(rows)), dy.sum(tuple(rows))]

@@ -7,17 +7,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_xpu_dnn.api import fusion
-from jax_xpu_dnn.api.fusion import Factor, Operand, PostOps
+from jax_xpu_dnn.api.chain import Operand, PostOps
 from jax_xpu_dnn.api.geometry import Layer, Padding, PerAxis, describe, inverse, permuted
+from jax_xpu_dnn.core import arguments
+from jax_xpu_dnn.core.factor import Factor
 from jax_xpu_dnn.core.quantized import Quantized
 from jax_xpu_dnn.core.types import FLOAT_TYPES, Shape, accumulator_type
 from jax_xpu_dnn.operations.convolution import Pass
 
-_real = functools.partial(fusion.typed_array, types=FLOAT_TYPES)
+_real = functools.partial(arguments.typed_array, types=FLOAT_TYPES)
 _describe_transposed = functools.partial(describe, transposed=True)
 
 
@@ -29,16 +30,6 @@ def _forward(
     ones = (1,) * len(problem.kernel_size)
     batch, *_, channels = permuted(layer.output_shape, layout.activations)
 
-    def spread_groups(scale: jax.Array) -> jax.Array:
-        return scale if scale.shape[-1] == 1 else jnp.repeat(scale, channels // groups, -1)
-
-    def merge_groups(scale: jax.Array) -> jax.Array:
-        """A deconvolution's weights hold the output channel as `[channel in group, group]`."""
-        if scale.size == 1:
-            return scale
-        scale = jnp.broadcast_to(scale, (*ones, channels // groups, groups))
-        return scale.swapaxes(-1, -2).reshape(*ones, 1, channels)
-
     transposed = problem.kind is Pass.DATA
     weight_sums = (*ones, channels // groups, groups) if transposed else (*ones, 1, channels)
     lhs = fusion.factor(
@@ -46,14 +37,12 @@ def _forward(
         x,
         sums=permuted((batch, *ones, groups), inverse(layout.activations)),
         arrange=lambda array: array.transpose(layout.activations),
-        to_result=spread_groups,
     )
     rhs = fusion.factor(
         "w",
         w,
         sums=permuted(weight_sums, inverse(layout.weights)),
         arrange=lambda array: array.transpose(layout.weights),
-        to_result=merge_groups if transposed else lambda scale: scale,
     )
     return fusion.run(problem, lhs, rhs, bias, axes=inverse(layout.activations), **fused)
 

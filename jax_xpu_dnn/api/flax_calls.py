@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_xpu_dnn.api import lax_forms
-from jax_xpu_dnn.api.fusion import PostOps
+from jax_xpu_dnn.api.chain import PostOps
 from jax_xpu_dnn.api.lax_forms import Tail
 from jax_xpu_dnn.core import arguments
 from jax_xpu_dnn.core.types import Shape

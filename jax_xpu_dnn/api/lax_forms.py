@@ -21,13 +21,14 @@ from jax_xpu_dnn.api import fusion
 from jax_xpu_dnn.api.geometry import inverse
 from jax_xpu_dnn.backends import request
 from jax_xpu_dnn.core import arguments
-from jax_xpu_dnn.core.call import Problem
+from jax_xpu_dnn.core.factor import Factor
 from jax_xpu_dnn.core.types import BYTE_TYPES, FLOAT_TYPES, OPERAND_TYPES, Shape
+from jax_xpu_dnn.operations.contraction import Contraction
 from jax_xpu_dnn.operations.convolution import Convolution, Pass, channels_last
-from jax_xpu_dnn.operations.matmul import Matmul, from_dimension_numbers
+from jax_xpu_dnn.operations.matmul import from_dimension_numbers
 from jax_xpu_dnn.primitives import explicit_sharding
 
-Contract = Callable[[Problem, jax.Array, jax.Array], jax.Array]
+Contract = Callable[[Contraction, jax.Array, jax.Array], jax.Array]
 
 _MAX_WASTE = 4096
 
@@ -55,14 +56,7 @@ class Tail:
         if not self.post_ops:
             return y
         arguments.dtype("the type of a result that has post_ops", y.dtype, FLOAT_TYPES)
-        unfolded = self.unfold(y)
-        labels = tuple(range(unfolded.ndim))
-        factors = fusion.Factor(unfolded), fusion.Factor(jnp.ones((), y.dtype))
-        with request.use_backend("xla"):
-            result: jax.Array = fusion.run(
-                Matmul(labels, (), labels), *factors, post_ops=self.post_ops, precision="highest"
-            )
-        return result.reshape(y.shape)
+        return fusion.apply_post_ops(self.unfold(y), self.post_ops).reshape(y.shape)
 
 
 NO_TAIL = Tail()
@@ -124,11 +118,11 @@ def _replace(
     if dtype == np.float64:
         lhs, rhs = lhs.astype(dtype), rhs.astype(dtype)
 
-    def contract(problem: Problem, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+    def contract(problem: Contraction, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         product: jax.Array = fusion.run(
             problem,
-            fusion.Factor(lhs),
-            fusion.Factor(rhs),
+            Factor(lhs),
+            Factor(rhs),
             tail.bias,
             post_ops=tail.post_ops,
             # lax's integer results wrap, where our narrow ones would saturate.
@@ -169,7 +163,7 @@ def transposed_kernel(w: jax.Array, groups: int) -> jax.Array:
 def _with_batch_axes(contract: Contract, tail: Tail) -> Contract:
     """Makes all of a layer's batch axes but the last into outer axes of its convolution."""
 
-    def unfolded(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
+    def unfolded(problem: Contraction, x: jax.Array, w: jax.Array) -> jax.Array:
         images = tail.unfold(x)
         y = contract(problem, images, jnp.expand_dims(w, range(images.ndim - x.ndim)))
         return y.reshape(x.shape[0], *y.shape[1 - x.ndim :])

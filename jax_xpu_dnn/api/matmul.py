@@ -8,9 +8,10 @@ import jax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_xpu_dnn.api import fusion
-from jax_xpu_dnn.api.fusion import Factor, Operand, PostOps
+from jax_xpu_dnn.api.chain import Operand, PostOps
 from jax_xpu_dnn.api.geometry import LAYOUTS
 from jax_xpu_dnn.core import arguments
+from jax_xpu_dnn.core.factor import Factor
 from jax_xpu_dnn.core.quantized import Quantized
 from jax_xpu_dnn.core.types import Shape
 from jax_xpu_dnn.operations.matmul import Matmul
@@ -23,15 +24,6 @@ Labels = list[int | None]
 
 def _factor(name: str, operand: jax.Array | Quantized, labels: Labels, result: Shape) -> Factor:
     """An axis without a label has size 1, and is dropped."""
-    kept = [label for label in labels if label is not None]
-
-    def to_result(scale: jax.Array) -> jax.Array:
-        order = [kept.index(label) for label in result if label in kept]
-        shape = [scale.shape[kept.index(label)] if label in kept else 1 for label in result]
-        return scale.transpose(order + [i for i in range(len(kept)) if i not in order]).reshape(
-            shape
-        )
-
     return fusion.factor(
         name,
         operand,
@@ -39,12 +31,11 @@ def _factor(name: str, operand: jax.Array | Quantized, labels: Labels, result: S
             n if label in result else 1 for label, n in zip(labels, operand.shape, strict=True)
         ),
         arrange=lambda x: x.squeeze([i for i, label in enumerate(labels) if label is None]),
-        to_result=to_result,
     )
 
 
-def _matrix_labels(rank: int, own: int, depth_first: bool) -> Labels:
-    return [_DEPTH] if rank == 1 else [_DEPTH, own] if depth_first else [own, _DEPTH]
+def _matrix_labels(rank: int, outer: int, depth_first: bool) -> Labels:
+    return [_DEPTH] if rank == 1 else [_DEPTH, outer] if depth_first else [outer, _DEPTH]
 
 
 def _batch_labels(a: Shape, b: Shape) -> tuple[Labels, Labels, Shape]:
@@ -52,13 +43,13 @@ def _batch_labels(a: Shape, b: Shape) -> tuple[Labels, Labels, Shape]:
     rank = max(len(a), len(b))
     result = tuple(range(_DEPTH + 1, _DEPTH + 1 + rank))
 
-    def labels(own: Shape, other: Shape) -> Labels:
-        other = ((1,) * rank + other)[rank + len(other) - len(own) :]
-        if any(n != m and 1 not in (n, m) for n, m in zip(own, other, strict=True)):
+    def labels(shape: Shape, other: Shape) -> Labels:
+        other = ((1,) * rank + other)[rank + len(other) - len(shape) :]
+        if any(n != m and 1 not in (n, m) for n, m in zip(shape, other, strict=True)):
             raise ValueError(f"the batch axes of a, {a}, and of b, {b}, do not broadcast")
         return [
             None if n == 1 and m != 1 else label
-            for label, n, m in zip(result[rank - len(own) :], own, other, strict=True)
+            for label, n, m in zip(result[rank - len(shape) :], shape, other, strict=True)
         ]
 
     return labels(a, b), labels(b, a), result

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -29,6 +30,11 @@ def load_error() -> str | None:
     return extension.error
 
 
-def kernel_name(call: Call, operands: Sequence[Any]) -> str:
-    """The kernel that runs a call on operands of these shapes and types, for people to read."""
-    return f"{ffi.kernel_name(extension(), call, operands)} ({extension().current_isa()})"
+def operations() -> list[str]:
+    """The names of those that it has kernels for."""
+    return list(extension().operations())
+
+
+def plan(call: Call, operands: Sequence[Any]) -> ffi.Plan:
+    found = ffi.plan(extension(), call, operands)
+    return dataclasses.replace(found, kernel=f"{found.kernel} ({extension().current_isa()})")

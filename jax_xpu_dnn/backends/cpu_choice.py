@@ -6,22 +6,29 @@ The limits come from `python -m benchmarks.cliffs` and `python -m benchmarks.sma
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from jax_xpu_dnn.backends.xla import shifted_sums
 from jax_xpu_dnn.core.call import Call
+from jax_xpu_dnn.core.problem import Inputs, Problem
 from jax_xpu_dnn.core.types import BYTE_TYPES, Shape
+from jax_xpu_dnn.operations.contraction import Contraction
 from jax_xpu_dnn.operations.convolution import Convolution, Pass
+from jax_xpu_dnn.operations.elementwise import Elementwise
 from jax_xpu_dnn.operations.matmul import Matmul
 
 # A side of a matrix that is shorter than this leaves much of a tile empty.
 _SHORT = 32
 _FEW_ROWS = 16
+
+# From this size on an array gets huge pages, which is all that a chain of steps gains by itself.
+FEWEST_FOR_ELEMENTWISE = 1 << 18
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,14 +119,15 @@ def _fewest_for_matmul(problem: Matmul, lhs: Any, rhs: Any) -> int:
     return 1 << 23 if is_f32 else 1 << 21
 
 
-def thin_layer(call: Call, operands: Sequence[Any], *, in_direct_loop: bool = False) -> str | None:
+def thin_layer(
+    problem: Convolution, lhs: Any, rhs: Any, *, in_direct_loop: bool = False
+) -> str | None:
     """Why a convolution has too few channels for our kernels, if it has.
 
     Their vectors run along the channels, and each pixel has a fixed cost. That loses only to XLA's
     direct loop, whose vectors run along the pixels. XLA uses it in f64 and for integers, for the
     smallest kernels, for some strided passes, and where the caller says so.
     """
-    problem, (lhs, rhs) = cast(Convolution, call.problem), operands[:2]
     channels, features = problem.weights_shape(lhs.shape, rhs.shape)[-2:]
     per_tap, taps = channels * features, math.prod(problem.kernel_size)
     is_f64 = np.dtype(np.float64) in (lhs.dtype, rhs.dtype)
@@ -161,45 +169,85 @@ def _fewest_for_layer(problem: Convolution, lhs: Any, rhs: Any) -> int:
     return 1 << 10 if lhs.size >= 1 << 11 and math.prod(problem.stride) == 1 else 1 << 16
 
 
-def left_to_xla(call: Call, operands: Sequence[Any]) -> str | None:
-    """Why "auto" prefers XLA, if it does.
+def _too_small(problem: Problem, inputs: Inputs, fewest: int) -> str | None:
+    """A small custom call costs more than it saves, above all inside a loop, which XLA can
+    otherwise compile as a whole. The slower XLA is at a form, the less work repays the call."""
+    work = problem.work(inputs)
+    return f"{work} multiply-adds are too few for a custom call" if work < fewest else None
 
-    A small custom call costs more than it saves, above all inside a loop, which XLA can otherwise
-    compile as a whole. The slower XLA is at a form, the fewer multiply-adds repay the call.
-    """
-    problem: Any = call.problem
-    (lhs, rhs), thin = operands[:2], None
-    if problem.operation == "convolution":
-        fewest, thin = _fewest_for_layer(problem, lhs, rhs), thin_layer(call, operands)
-    elif problem.result and all(problem.result[-1] in own for own in (problem.lhs, problem.rhs)):
-        return "the result's last axis is a batch axis, which our kernels do not vectorise"
-    elif not problem.rhs and call.steps:  # As `accelerate` writes a normalization.
-        fewest = 1 << 18
-    elif np.dtype(np.float64) in (lhs.dtype, rhs.dtype):
-        return "XLA's kernels for f64 are as fast as ours"
-    elif problem.depth(lhs.shape, rhs.shape) == 1:
-        return "it sums nothing, so XLA can fuse it with its neighbours"
-    else:
-        fewest, thin = _fewest_for_matmul(problem, lhs, rhs), _thin_product(problem, lhs, rhs)
-    if (work := problem.multiply_adds(lhs.shape, rhs.shape)) < fewest:
-        return f"{work} multiply-adds are too few for a custom call"
+
+@functools.singledispatch
+def _slower(problem: Problem, call: Call, inputs: Inputs) -> str | None:
+    return _too_small(problem, inputs, 1 << 13)
+
+
+@_slower.register(Elementwise)
+def _slower_chain(problem: Elementwise, call: Call, inputs: Inputs) -> str | None:
+    return _too_small(problem, inputs, FEWEST_FOR_ELEMENTWISE)
+
+
+@_slower.register(Convolution)
+def _slower_layer(problem: Convolution, call: Call, inputs: Inputs) -> str | None:
+    lhs, rhs = (x.values for x in inputs)
     # With zero points XLA multiplies in 32 bits, which is slower than our kernels at their worst.
-    return None if call.zero_points else thin
+    thin = None if call.is_quantized else thin_layer(problem, lhs, rhs)
+    return _too_small(problem, inputs, _fewest_for_layer(problem, lhs, rhs)) or thin
 
 
-def is_too_long_for_xla(call: Call, operands: Sequence[Any]) -> bool:
+@_slower.register(Matmul)
+def _slower_product(problem: Matmul, call: Call, inputs: Inputs) -> str | None:
+    lhs, rhs = (x.values for x in inputs)
+    if problem.result and problem.result[-1] in set(problem.lhs) & set(problem.rhs):
+        return "the result's last axis is a batch axis, which our kernels do not vectorise"
+    if np.dtype(np.float64) in (lhs.dtype, rhs.dtype):
+        return "XLA's kernels for f64 are as fast as ours"
+    if problem.depth(lhs.shape, rhs.shape) == 1:
+        return "it sums nothing, so XLA can fuse it with its neighbours"
+    thin = None if call.is_quantized else _thin_product(problem, lhs, rhs)
+    return _too_small(problem, inputs, _fewest_for_matmul(problem, lhs, rhs)) or thin
+
+
+def left_to_xla(call: Call, operands: Sequence[Any]) -> str | None:
+    """Why XLA is faster than our kernels on one device, if it is."""
+    return _slower(call.problem, call, call.inputs(operands))
+
+
+@functools.singledispatch
+def is_partitioned_better(problem: Problem) -> bool:
+    """Whether XLA spreads its own form over several devices better than it spreads our call."""
+    return False
+
+
+is_partitioned_better.register(Matmul, lambda problem: True)
+
+
+@functools.singledispatch
+def is_too_long_for_xla(problem: Problem, call: Call, inputs: Inputs) -> bool:
     """Whether XLA's sums on a CPU could miss the relative error of 1e-5 that we promise in f32.
 
-    It adds the terms one after the other, and n of them can then be off by n * 2**-26.
+    In a contraction it adds the terms one after the other, and n of them can then be off by
+    n * 2**-26. A reduction it adds as a tree.
     """
-    problem: Any = call.problem
-    (lhs, rhs), longest = operands[:2], 640
-    if problem.operation == "matmul":
-        if set(problem.lhs) == set(problem.rhs):
-            return False  # Inner products become a reduction, which it adds as a tree.
-        if set(problem.lhs) & set(problem.rhs) & set(problem.result):
-            longest = 1 << 14  # On a batch of thin products our kernels are several times slower.
-    elif shifted_sums.suits(problem, lhs.shape, rhs.shape):
-        return False  # So does this weight gradient.
+    return False
+
+
+def _is_longer(problem: Contraction, call: Call, inputs: Inputs, terms: int = 640) -> bool:
+    lhs, rhs = inputs
     is_f32 = lhs.dtype == rhs.dtype == call.out_dtype == np.float32
-    return is_f32 and call.problem.depth(lhs.shape, rhs.shape) > longest
+    return bool(is_f32 and problem.depth(lhs.shape, rhs.shape) > terms)
+
+
+@is_too_long_for_xla.register(Convolution)
+def _is_long_layer(problem: Convolution, call: Call, inputs: Inputs) -> bool:
+    is_reduction = shifted_sums.suits(problem, *(x.shape for x in inputs))
+    return not is_reduction and _is_longer(problem, call, inputs)
+
+
+@is_too_long_for_xla.register(Matmul)
+def _is_long_product(problem: Matmul, call: Call, inputs: Inputs) -> bool:
+    if set(problem.lhs) == set(problem.rhs):
+        return False  # Inner products become a reduction.
+    if set(problem.lhs) & set(problem.rhs) & set(problem.result):
+        # On a batch of thin products our kernels are several times slower.
+        return _is_longer(problem, call, inputs, 1 << 14)
+    return _is_longer(problem, call, inputs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,8 +13,9 @@ from jax.interpreters import mlir
 
 from jax_xpu_dnn.backends import ffi, loading
 from jax_xpu_dnn.core.call import Call
-from jax_xpu_dnn.core.types import BYTE_TYPES
-from jax_xpu_dnn.operations.convolution import Convolution, Pass
+from jax_xpu_dnn.core.factor import Format
+from jax_xpu_dnn.core.problem import Problem
+from jax_xpu_dnn.operations.convolution import Convolution
 
 # Our kernels are faster than cuDNN's if one side of each group has at most the first count of
 # channels, or both have at most the second: without groups, and with.
@@ -41,26 +42,31 @@ def warn_if_unusable() -> None:
         warnings.warn(f"jax_xpu_dnn leaves all work on this GPU to XLA: {error}", stacklevel=2)
 
 
-def kernel_name(call: Call, operands: Sequence[Any]) -> str:
-    """The kernel that runs a call on operands of these shapes and types, for people to read."""
-    return ffi.kernel_name(extension(), call, operands)
+def operations() -> list[str]:
+    """The names of those that it has kernels for."""
+    return list(extension().operations())
 
 
-def left_to_xla(call: Call, operands: Sequence[Any]) -> str | None:
+def plan(call: Call, operands: Sequence[Any]) -> ffi.Plan:
+    return ffi.plan(extension(), call, operands)
+
+
+@functools.singledispatch
+def left_to_xla(problem: Problem, call: Call, operands: Sequence[Any]) -> str | None:
     """Why XLA runs a call faster than our kernels, if it does."""
-    if call.problem.operation == "matmul":
-        return "XLA is faster at a matmul"
-    problem, (lhs, rhs) = cast(Convolution, call.problem), operands[:2]
-    if lhs.dtype in BYTE_TYPES and rhs.dtype in BYTE_TYPES:
+    return f"XLA is faster at a {problem.name}"
+
+
+@left_to_xla.register(Convolution)
+def _layer_left_to_xla(problem: Convolution, call: Call, operands: Sequence[Any]) -> str | None:
+    lhs, rhs = call.inputs(operands)
+    if lhs.format is rhs.format is Format.BYTES:
         return None  # XLA has no integer convolution here, and would sum in float64.
-    is_gradient = problem.kind is Pass.WEIGHTS
-    *_, channels, width = problem.result_shape(lhs.shape, rhs.shape) if is_gradient else rhs.shape
+    *_, channels, width = problem.weights_shape(lhs.shape, rhs.shape)
     sides = channels, width // problem.groups
     if min(sides) > _NARROW_SIDE and max(sides) > _NARROW_SIDES[problem.groups > 1]:
         return "XLA is faster at a dense convolution"
-    if not ffi.plan(extension(), call, operands)["tuned"]:
-        return "none of our tuned kernels takes it"
-    return None
+    return None if plan(call, operands).tuned else "none of our tuned kernels takes it"
 
 
 def lower(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], call: Call) -> Any:
@@ -69,9 +75,7 @@ def lower(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], call: Call) ->
     That size belongs to this release and to these whole shapes, so an exported or partitioned
     program has the usual targets.
     """
-    outputs: Any = ctx.avals_out
-    attributes = ffi.attributes(call, outputs[0].ndim)
-    size = ffi.plan(extension(), call, ctx.avals_in)["workspace"]
-    ctx = ctx.replace(avals_out=[*outputs, jax.core.ShapedArray((size,), np.uint8)])
-    rule = jax.ffi.ffi_lowering(f"jax_xpu_dnn_workspace_{call.problem.name}")
-    return [*rule(ctx, *operands, **attributes)][:-1]
+    workspace = jax.core.ShapedArray((plan(call, ctx.avals_in).workspace,), np.uint8)
+    ctx = ctx.replace(avals_out=[*ctx.avals_out, workspace])
+    target = f"jax_xpu_dnn_workspace_{call.problem.name}"
+    return [*ffi.lower(ctx, operands, call, target=target)][:-1]

@@ -1,4 +1,4 @@
-"""Lowering to our kernels: one custom call for a contraction and its epilogue.
+"""Lowering to our kernels: one custom call for an operation and its steps.
 
 Target names and attributes end up in exported programs: a change of meaning needs a new name.
 `csrc/ffi/` decodes them.
@@ -6,16 +6,17 @@ Target names and attributes end up in exported programs: a change of meaning nee
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
 from jax.interpreters import mlir
 
 from jax_xpu_dnn import operations
 from jax_xpu_dnn.core.call import Call
+from jax_xpu_dnn.core.factor import Factor
 
 _PREFIXES = {
     "auto": "jax_xpu_dnn_",
@@ -25,25 +26,39 @@ _PREFIXES = {
 }
 _FACTORS = "ijklmnopqrstuvwxyz"  # Shardy's names, which go on as z_1, z_2, ...
 
+# Every name that a custom call in an exported program can have.
+FFI_TARGETS = tuple(
+    prefix + name for prefix in sorted(set(_PREFIXES.values())) for name in operations.NAMES
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What an extension would do with a call."""
+
+    kernel: str  # For people to read.
+    tuned: bool  # As opposed to a general kernel, which takes any shape.
+    workspace: int  # In bytes.
+
 
 def target_name(call: Call) -> str:
     return _PREFIXES[call.backend] + call.problem.name
 
 
-def plan(extension: Any, call: Call, operands: Sequence[Any]) -> dict[str, Any]:
-    """What an extension would do with a call: its `kernel`, `tuned` and `workspace`."""
-    lhs, rhs = operands[:2]
-    shape = call.problem.result_shape(lhs.shape, rhs.shape)
-    results = [(str(call.out_dtype), shape)]
-    if call.keep_accumulator:
-        results.append((str(call.widened(operands).out_dtype), shape))
-    types = [(str(x.dtype), x.shape) for x in operands]
-    return dict(extension.plan(call.problem.name, types, results, attributes(call, len(shape))))
+def _in_handler_order(call: Call, operands: Sequence[Any]) -> list[Any]:
+    """The inputs' values, then the factors' zero points, then the steps' operands."""
+    inputs, step_operands = call.split(operands)
+    values = [x.values if isinstance(x, Factor) else x for x in inputs]
+    zero_points = [x.zero_point for x in inputs if isinstance(x, Factor)]
+    return [x for x in values + zero_points if x is not None] + step_operands
 
 
-def kernel_name(extension: Any, call: Call, operands: Sequence[Any]) -> str:
-    """Asks an extension which of its kernels runs a call on operands of these shapes and types."""
-    return str(plan(extension, call, operands)["kernel"])
+def plan(extension: Any, call: Call, operands: Sequence[Any]) -> Plan:
+    """Asks an extension about a call on operands of these shapes and types."""
+    types = [(str(x.dtype), x.shape) for x in _in_handler_order(call, operands)]
+    results = [(str(dtype), shape) for shape, dtype in call.result_types(operands)]
+    rank = len(results[0][1])
+    return Plan(**extension.plan(call.problem.name, types, results, attributes(call, rank)))
 
 
 def _integers(values: Sequence[int]) -> np.ndarray[Any, Any]:
@@ -55,6 +70,14 @@ def _integers(values: Sequence[int]) -> np.ndarray[Any, Any]:
     return np.array(values, np.int64)
 
 
+def _attribute(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return _integers(value)
+    if isinstance(value, bool):
+        return value
+    return np.float32(value) if isinstance(value, float) else np.int64(value)
+
+
 def attributes(call: Call, result_rank: int) -> dict[str, Any]:
     """Everything that the handler cannot read from its buffers' shapes and types."""
     index_strides: list[int] = []
@@ -64,13 +87,7 @@ def attributes(call: Call, result_rank: int) -> dict[str, Any]:
     return {
         "steps": ",".join(step.name + ":quantized" * step.quantized for step in call.steps),
         "index_strides": _integers(index_strides),
-        "zero_points": call.zero_points,
-        "highest_precision": call.precision == lax.Precision.HIGHEST,
-        **{
-            name: _integers(value) if isinstance(value, tuple) else np.int64(value)
-            for name, value in call.problem.attributes().items()
-        },
-        **({"fast_math": True} if call.fast_math else {}),  # Absent means off.
+        **{name: _attribute(value) for name, value in call.problem.attributes(call).items()},
     }
 
 
@@ -92,9 +109,14 @@ def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], shard_axes: 
 
 
 def lower(
-    ctx: mlir.LoweringRuleContext, operands: Sequence[Any], call: Call, shard_axes: int = 0
+    ctx: mlir.LoweringRuleContext,
+    operands: Sequence[Any],
+    call: Call,
+    shard_axes: int = 0,
+    target: str | None = None,
 ) -> Any:
     """XLA may split the call among devices along the first `shard_axes` of all its arrays."""
+    ctx = ctx.replace(avals_in=_in_handler_order(call, ctx.avals_in))
     partitioning = {}
     if shard_axes:
         partitioning = {
@@ -103,11 +125,10 @@ def lower(
                 _sharding_rule(ctx.avals_in, ctx.avals_out, shard_axes)
             ),
         }
-    rule = jax.ffi.ffi_lowering(target_name(call), extra_attributes=partitioning)
-    return rule(ctx, *operands, **attributes(call, ctx.avals_out[0].ndim))
+    rule = jax.ffi.ffi_lowering(target or target_name(call), extra_attributes=partitioning)
+    return rule(ctx, *_in_handler_order(call, operands), **attributes(call, ctx.avals_out[0].ndim))
 
 
 # At import, because a deserialized program is partitioned without being lowered.
-for _prefix in set(_PREFIXES.values()):
-    for _name in operations.NAMES:
-        jax.ffi.register_ffi_target_as_batch_partitionable(_prefix + _name)
+for _target in FFI_TARGETS:
+    jax.ffi.register_ffi_target_as_batch_partitionable(_target)

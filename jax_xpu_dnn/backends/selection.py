@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from jax_xpu_dnn.backends import cpu, cpu_choice, cuda, sycl
+from jax_xpu_dnn.backends import cpu, cpu_choice, cuda, ffi, sycl
 from jax_xpu_dnn.backends.xla import generic, on_cpu, on_cuda, tapwise
 from jax_xpu_dnn.core.call import Call
 
@@ -21,7 +21,9 @@ class Kernels(Protocol):
 
     def load_error(self) -> str | None: ...
 
-    def kernel_name(self, call: Call, operands: Sequence[Any]) -> str: ...
+    def operations(self) -> list[str]: ...
+
+    def plan(self, call: Call, operands: Sequence[Any]) -> ffi.Plan: ...
 
 
 # By backend and platform.
@@ -54,9 +56,11 @@ class Choice:
     def kernel_name(self, call: Call, operands: Sequence[Any]) -> str:
         """For people to read."""
         if self.kernels is not None:
-            return self.kernels.kernel_name(call, operands)
-        is_tapwise = self.in_lax is tapwise.evaluate
-        return "lax.dot_general for each tap" if is_tapwise else f"lax.{call.problem.lax_primitive}"
+            return self.kernels.plan(call, operands).kernel
+        if self.in_lax is tapwise.evaluate:
+            return "lax.dot_general for each tap"
+        stands_for = call.problem.as_lax(call)
+        return "plain lax" if stands_for is None else f"lax.{stands_for[0]}"
 
 
 def parts(operands: Sequence[Any], target: Target) -> int:
@@ -64,7 +68,9 @@ def parts(operands: Sequence[Any], target: Target) -> int:
 
     On an explicit mesh, what is sharded has become a `shard_map`, and the rest stays whole.
     """
-    return 1 if any(x.sharding.mesh.explicit_axes for x in operands) else target.devices
+    if target.devices > 1 and any(x.sharding.mesh.explicit_axes for x in operands):
+        return 1
+    return target.devices
 
 
 def _obstacle(backend: str, call: Call, operands: Sequence[Any], platform: str) -> str | None:
@@ -75,34 +81,46 @@ def _obstacle(backend: str, call: Call, operands: Sequence[Any], platform: str) 
     types = (call.out_dtype, *(x.dtype for x in operands))
     if kernels is not cpu and np.dtype(np.float64) in types:
         return "the GPU kernels have no float64; cast to float32, or use 'auto'"
-    return call.problem.beyond_limits() or kernels.load_error()
+    if reason := call.problem.beyond_limits(call.inputs(operands)) or kernels.load_error():
+        return reason
+    if call.problem.name not in kernels.operations():
+        return f"it has no kernel for this operation on the platform {platform!r}"
+    return None
 
 
 def _left_to_xla(call: Call, operands: Sequence[Any], target: Target) -> str | None:
     if target.exporting:
         return "an exported program must be portable"
+    if any(jax.export.is_symbolic_dim(size) for x in operands for size in x.shape):
+        return "its sizes are not known"
     if target.platform == "cuda":
-        return cuda.left_to_xla(call, operands)
-    if call.problem.operation == "matmul" and target.devices > 1:
-        return "XLA partitions a matmul over several devices better"
-    if cpu_choice.is_too_long_for_xla(call, operands):
+        return cuda.left_to_xla(call.problem, call, operands)
+    if target.devices > 1 and cpu_choice.is_partitioned_better(call.problem):
+        return f"XLA partitions a {call.problem.name} over several devices better"
+    if cpu_choice.is_too_long_for_xla(call.problem, call, call.inputs(operands)):
         return None
     return cpu_choice.left_to_xla(call, operands)
 
 
 def _in_lax(call: Call, operands: Sequence[Any], target: Target, reason: str) -> Choice:
     form = {"cpu": on_cpu, "cuda": on_cuda}.get(target.platform, generic)
-    if parts(operands, target) > 1 and tapwise.applies(call, operands):
+    if parts(operands, target) > 1 and tapwise.applies(call.problem, call, call.inputs(operands)):
         form = tapwise
     return Choice("xla", reason, in_lax=form.evaluate)
 
 
 def select(call: Call, operands: Sequence[Any], target: Target) -> Choice:
-    """Resolves `call.backend` from shapes and types alone. A named backend runs or raises."""
+    """Resolves `call.backend` from shapes and types alone, for a call `as_it_runs`.
+
+    A named backend runs the call or raises, unless the call does not bind it.
+    """
     if call.backend == "xla":
         return _in_lax(call, operands, target, "requested")
     if call.backend != "auto":
-        if obstacle := _obstacle(call.backend, call, operands, target.platform):
+        obstacle = _obstacle(call.backend, call, operands, target.platform)
+        if obstacle and not call.is_binding:
+            return _in_lax(call, operands, target, obstacle)
+        if obstacle:
             raise ValueError(f"backend={call.backend!r} cannot run {call.problem.name}: {obstacle}")
         return Choice(call.backend, "requested", KERNELS[call.backend, target.platform])
     if target.platform == "oneapi":

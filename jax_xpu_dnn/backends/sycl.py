@@ -32,7 +32,10 @@ def load_error() -> str | None:
     return None
 
 
-def kernel_name(call: Call, operands: Sequence[Any]) -> str:
-    """The kernel that runs a call on operands of these shapes and types, for people to read."""
-    kernels = extension().onednn if call.backend == "onednn" else extension()
-    return ffi.kernel_name(kernels, call, operands)
+def operations() -> list[str]:
+    """The names of those that it has kernels for."""
+    return list(extension().operations())
+
+
+def plan(call: Call, operands: Sequence[Any]) -> ffi.Plan:
+    return ffi.plan(extension().onednn if call.backend == "onednn" else extension(), call, operands)

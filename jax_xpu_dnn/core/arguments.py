@@ -90,6 +90,20 @@ def dtype(name: str, value: Any, allowed: Sequence[np.dtype[Any]]) -> np.dtype[A
     return np.dtype(result)
 
 
+def typed_array(name: str, value: Any, types: Sequence[np.dtype[Any]]) -> jax.Array:
+    result = array(name, value)
+    dtype(f"the type of {name}", result.dtype, types)
+    return result
+
+
+def axes(name: str, value: Any, rank: int) -> list[int]:
+    """One axis of the array x or several, counted from the front."""
+    entries = [integer(name, entry) for entry in (value if is_sequence(value) else (value,))]
+    if not all(-rank <= entry < rank for entry in entries):
+        raise ValueError(f"{name}={value!r} is out of range for x, which has {rank} axes")
+    return [entry % rank for entry in entries]
+
+
 def known_value(value: Any) -> np.ndarray[Any, Any] | None:
     """The value of anything that is not traced, so that it can be checked now."""
     return None if isinstance(value, jax.core.Tracer) else np.asarray(value)

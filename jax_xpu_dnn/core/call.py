@@ -3,124 +3,133 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Protocol
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax import lax
 
 from jax_xpu_dnn.core.epilogue import Step
+from jax_xpu_dnn.core.factor import Factor, Format
 from jax_xpu_dnn.core.precision import IN_F64, Level
-from jax_xpu_dnn.core.types import BYTE_TYPES, Shape, accumulator_type
+from jax_xpu_dnn.core.problem import Inputs, Problem
+from jax_xpu_dnn.core.types import Shape, accumulator_type
 
-# A label for each axis of an array, as in `einsum`, or None for an axis that cannot be split.
-Labels = tuple[int | None, ...]
+T = TypeVar("T")
 
-# Binds a problem to two factors, for a result of a given type.
-Contract = Callable[["Problem", jax.Array, jax.Array, np.dtype[Any]], jax.Array]
-
-
-class Problem(Protocol):
-    """An operation on two factors, with its geometry. Each module of `operations/` has one class.
-
-    Batching, sharding, lowering and `explain` are written against this alone. A backend that has
-    rules of its own for an operation keeps them in a table, by `operation`.
-    """
-
-    operation: ClassVar[str]
-    lax_primitive: ClassVar[Any]  # The one that it stands for.
-
-    @property
-    def name(self) -> str:
-        """Of its primitive and its FFI target."""
-
-    @property
-    def takes_steps(self) -> bool:
-        """Whether the kernels can give it an epilogue."""
-
-    @property
-    def gives_images(self) -> bool:
-        """Whether the result is a channels-last batch of images."""
-
-    def result_shape(self, lhs: Shape, rhs: Shape) -> Shape: ...
-
-    def depth(self, lhs: Shape, rhs: Shape) -> int:
-        """The most terms in one sum."""
-
-    def multiply_adds(self, lhs: Shape, rhs: Shape) -> int: ...
-
-    def beyond_limits(self) -> str | None:
-        """Why our kernels cannot run it on any platform, if they cannot."""
-
-    def labels(self, rank: int) -> tuple[Labels, Labels, Labels]:
-        """Of lhs, which has this rank, of rhs and of the result. Parts along a label that the
-        result has are independent, and parts along any other add up."""
-
-    def example_labels(self, lhs: Labels, rhs: Labels, result: Labels, *, may_sum: bool) -> Labels:
-        """Where programs usually have their examples, among the labels of axes longer than 1."""
-
-    def mapped(self, lhs_axis: int | None, rhs_axis: int | None) -> tuple[Problem, Labels]:
-        """Under `vmap` over these axes: the problem, and where each factor must have that axis.
-
-        The result has it first. A factor with no place for it stays as it is.
-        """
-
-    def with_axes(self, array: int, order: Shape) -> Problem | None:
-        """The problem with lhs (0), rhs (1) or the result (2) transposed, if that is free."""
-
-    def cotangent(
-        self, side: int, wanted: Any, ct: jax.Array, other: jax.Array, contract: Contract
-    ) -> jax.Array:
-        """That of the factor on this side, whose type is `wanted`, given the `other` factor."""
-
-    def reference(self, lhs: jax.Array, rhs: jax.Array, **options: Any) -> jax.Array:
-        """The sums in plain lax, whose `precision` and `preferred_element_type` are the options."""
-
-    def lax_parameters(self) -> dict[str, Any]:
-        """Those of `lax_primitive` that describe the geometry."""
-
-    def attributes(self) -> dict[str, Shape | int]:
-        """The geometry as the FFI handler takes it. These end up in exported programs."""
+_TWO_PLAIN_FACTORS = jax.tree.structure((Factor(0), Factor(0)))
 
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """A primitive's parameters. The bilinear primitives have only the first five.
+    """The one parameter of each of our primitives.
 
-    The operands are `lhs, rhs`; then, if `zero_points`, an int32 array for each, of its rank and
-    constant over every sum; then the operands of `steps` in order, of the result's rank. All but
-    the first two broadcast along axes of size 1.
+    JAX gives a primitive a flat list of operands: the leaves of the problem's inputs, then the
+    operands of `steps`. Those have the first result's rank, and broadcast to it. `split` restores
+    the inputs, so nothing else needs to know an operand's position.
     """
 
     problem: Problem
     out_dtype: np.dtype[Any]
     backend: str
-    precision: Level  # No backend sees `IN_F64`: see `as_it_runs`.
+    precision: Level = lax.Precision.DEFAULT  # No backend sees `IN_F64`: see `as_it_runs`.
     fast_math: bool = False
     steps: tuple[Step, ...] = ()
-    zero_points: bool = False
-    keep_accumulator: bool = False  # Adds a second result: the sums before the epilogue.
+    structure: Any = _TWO_PLAIN_FACTORS  # The pytree structure of the inputs.
+    keep_accumulator: bool = False  # Adds a last result: the first one before the steps.
+    # `accelerate` found the operation in plain JAX, so it may run as that under any backend.
+    recognised: bool = False
+
+    def split(self, operands: Sequence[T]) -> tuple[Inputs, list[T]]:
+        """The problem's inputs, and the operands of the steps."""
+        count = self.structure.num_leaves
+        return self.structure.unflatten(operands[:count]), list(operands[count:])
+
+    def inputs(self, operands: Sequence[Any]) -> Inputs:
+        return self.split(operands)[0]
+
+    def join(self, inputs: Inputs, step_operands: Sequence[Any] = ()) -> tuple[Call, list[Any]]:
+        """The call on these inputs, and its operands."""
+        leaves, structure = jax.tree.flatten(tuple(inputs))
+        return dataclasses.replace(self, structure=structure), [*leaves, *step_operands]
+
+    def for_each_leaf(self, per_input: Sequence[T]) -> list[T]:
+        """Repeats what is given for an input, once for each operand that the input has."""
+        pairs = zip(self.structure.children(), per_input, strict=True)
+        return [value for child, value in pairs for _ in range(child.num_leaves)]
+
+    @property
+    def leaf_indices(self) -> list[int]:
+        """The place of each operand in its input: 0 for an array, and for a factor's values."""
+        return [index for child in self.structure.children() for index in range(child.num_leaves)]
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether a factor has a scale or a zero point."""
+        return any(self.leaf_indices)
+
+    @property
+    def has_scales(self) -> bool:
+        inputs = self.inputs(self.leaf_indices)
+        return any(isinstance(x, Factor) and x.scale is not None for x in inputs)
+
+    @property
+    def is_binding(self) -> bool:
+        """Whether a backend that was named must run it on its kernels, or else raise."""
+        return self.problem.has_kernels and not self.recognised
 
     @property
     def is_fused(self) -> bool:
-        return bool(self.steps) or self.zero_points or self.keep_accumulator
+        return bool(self.steps) or self.is_quantized or self.keep_accumulator
 
-    @property
-    def first_step_operand(self) -> int:
-        return 4 if self.zero_points else 2
+    def real_type(self, operands: Sequence[Any]) -> np.dtype[Any]:
+        """The type that the steps compute in."""
+        return accumulator_type(*(x.dtype for x in self.inputs(operands) if x is not None))
 
-    def as_it_runs(self, operands: Sequence[Any]) -> tuple[Call, list[Any]]:
-        """The call and operand types that a backend gets. For sums in f64, float factors widen."""
-        if self.precision is not IN_F64:
-            return self, list(operands)
-        factors = [
-            x if x.dtype in BYTE_TYPES else x.update(dtype=np.dtype(np.float64))
-            for x in operands[:2]
-        ]
-        return dataclasses.replace(self, precision=lax.Precision.HIGHEST), [*factors, *operands[2:]]
+    def result_types(self, operands: Sequence[Any]) -> list[tuple[Shape, np.dtype[Any]]]:
+        types = self.problem.result_types(self.inputs(operands), self.out_dtype)
+        return types + [(types[0][0], self.real_type(operands))] * self.keep_accumulator
 
     def widened(self, operands: Sequence[Any]) -> Call:
         """The call for a partial sum, which must not be rounded yet."""
-        wide = accumulator_type(operands[0].dtype, operands[1].dtype)
-        return dataclasses.replace(self, out_dtype=wide)
+        return dataclasses.replace(self, out_dtype=self.real_type(operands))
+
+    def with_scales_as_steps(self, operands: Sequence[jax.Array]) -> tuple[Call, list[jax.Array]]:
+        """The same call, in which the factors' scales are the first steps."""
+        inputs, step_operands = self.split(operands)
+        inputs, scales = self.problem.take_scales(inputs)
+        if not scales:
+            return self, list(operands)
+        call = dataclasses.replace(self, steps=(Step("mul"),) * len(scales) + self.steps)
+        return call.join(inputs, scales + step_operands)
+
+    def as_it_runs(self, operands: Sequence[jax.Array]) -> tuple[Call, list[jax.Array]]:
+        """The call and operands that a backend gets. Sums in f64 need `jax.enable_x64`."""
+        call, operands = self.with_scales_as_steps(operands)
+        if call.precision is not IN_F64:
+            return call, operands
+        factors, step_operands = call.split(operands)
+        factors = tuple(
+            Factor(x.values.astype(np.float64), None, x.zero_point)
+            if x.format is Format.FLOATS
+            else x
+            for x in factors
+        )
+        call = dataclasses.replace(call, precision=lax.Precision.HIGHEST)
+        return call.join(factors, step_operands)
+
+    def types_as_it_runs(self, types: Sequence[Any]) -> tuple[Call, list[Any]]:
+        """`as_it_runs`, for the operands' types."""
+        if self.precision is not IN_F64 and not self.has_scales:
+            return self, list(types)
+        calls = []
+
+        def convert(*operands: jax.Array) -> list[jax.Array]:
+            call, converted = self.as_it_runs(operands)
+            calls.append(call)
+            return converted
+
+        with jax.enable_x64(True):
+            converted = jax.make_jaxpr(convert)(*types).out_avals
+        return calls[0], list(converted)

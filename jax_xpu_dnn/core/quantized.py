@@ -137,14 +137,6 @@ def _raise_no_derivative(primals: Any, tangents: Any) -> Any:
     raise TypeError(NO_DERIVATIVE)
 
 
-def _reduced_axes(axis: int | Sequence[int] | None, rank: int) -> tuple[int, ...]:
-    entries: Any = () if axis is None else axis if arguments.is_sequence(axis) else (axis,)
-    kept = [arguments.integer("axis", entry) for entry in entries]
-    if not all(-rank <= entry < rank for entry in kept):
-        raise ValueError(f"axis={axis!r} is out of range for x, which has {rank} axes")
-    return tuple(sorted(set(range(rank)) - {entry % rank for entry in kept}))
-
-
 def quantize(
     x: ArrayLike,
     dtype: DTypeLike = jnp.int8,
@@ -161,7 +153,8 @@ def quantize(
     dtype = arguments.dtype("dtype", dtype, BYTE_TYPES)
     x = arguments.real_array("x", x)
     real = _refuse_derivative(x.astype(jnp.promote_types(x.dtype, jnp.float32)))
-    reduced = _reduced_axes(axis, real.ndim)
+    kept = [] if axis is None else arguments.axes("axis", axis, real.ndim)
+    reduced = tuple(index for index in range(real.ndim) if index not in kept)
     finite = jnp.where(jnp.isfinite(real), real, 0)
     low = finite.min(reduced, keepdims=axis is not None, initial=0)
     high = finite.max(reduced, keepdims=axis is not None, initial=0)

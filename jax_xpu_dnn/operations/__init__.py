@@ -1,6 +1,14 @@
-"""One module for each operation. `core.call.Problem` lists what each must state."""
+"""One module for each operation. `core.problem.Problem` lists what each must state."""
 
 from jax_xpu_dnn.operations.convolution import Pass
 
-# Of the primitives, and of the FFI targets after their prefix.
-NAMES = (*(kind.value for kind in Pass), "matmul")
+# Of the operations that have kernels, and of their FFI targets after the prefix.
+NAMES = (
+    *(kind.value for kind in Pass),
+    "matmul",
+    "elementwise",
+    "layer_norm",
+    "layer_norm_backward",
+    "rms_norm",
+    "rms_norm_backward",
+)

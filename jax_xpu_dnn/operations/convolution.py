@@ -5,15 +5,17 @@ from __future__ import annotations
 import dataclasses
 import enum
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_xpu_dnn.core.call import Contract, Labels
+from jax_xpu_dnn.core.factor import Factor
+from jax_xpu_dnn.core.problem import Inputs, Labels, Place, Unknown, Unmapped
 from jax_xpu_dnn.core.types import BYTE_TYPES, Shape, accumulator_type
+from jax_xpu_dnn.operations.contraction import Contract, Contraction
 from jax_xpu_dnn.operations.correlation import correlate
 
 MAX_SPATIAL_AXES = 3
@@ -29,7 +31,7 @@ class Pass(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Convolution:
+class Convolution(Contraction):
     """One pass of `y[n, p, o] = sum(x[n, p * stride + t * dilation - padding, c] * w[t, c, o])`.
 
     The arrays are x `[*B, N, *input_size, C]`, w `[*B, *kernel_size, C / groups, O]` and
@@ -37,7 +39,6 @@ class Convolution:
     one has size 1 there. `padding` is the low side's: the high side follows from the sizes.
     """
 
-    operation: ClassVar[str] = "convolution"
     lax_primitive: ClassVar[Any] = lax.conv_general_dilated_p
 
     kind: Pass
@@ -129,7 +130,7 @@ class Convolution:
         outputs = math.prod(result[:-rank]) * math.prod(y[-rank:])
         return outputs * math.prod(self.kernel_size) * (x[-1] // self.groups)
 
-    def beyond_limits(self) -> str | None:
+    def beyond_limits(self, inputs: Inputs) -> str | None:
         if (rank := len(self.kernel_size)) > MAX_SPATIAL_AXES:
             return f"it has {rank} spatial axes, and the limit is {MAX_SPATIAL_AXES}"
         if (reach := max(self.reach, default=0)) > MAX_REACH:
@@ -139,7 +140,7 @@ class Convolution:
             )
         return None
 
-    def labels(self, rank: int) -> tuple[Labels, Labels, Labels]:
+    def axis_labels(self, rank: int) -> tuple[Labels, Labels, Labels]:
         batch = rank - self.core_rank
         outer, spatial = tuple(range(batch)), (None,) * len(self.kernel_size)
         channels, features = (batch + 1, batch + 2) if self.groups == 1 else (None, None)
@@ -147,19 +148,28 @@ class Convolution:
         w = (*outer, *spatial, channels, features)
         return {Pass.FORWARD: (x, w, y), Pass.DATA: (y, w, x), Pass.WEIGHTS: (x, y, w)}[self.kind]
 
-    def example_labels(self, lhs: Labels, rhs: Labels, result: Labels, *, may_sum: bool) -> Labels:
+    def example_labels(self, inputs: Sequence[Labels], result: Labels, *, may_sum: bool) -> Labels:
         """The outermost axis of `vmap`, and the batch."""
-        batch = len(lhs) - self.core_rank
+        batch = len(result) - self.core_rank
         return (*[label for label in result[:batch] if label is not None][:1], batch)
 
-    def mapped(self, lhs_axis: int | None, rhs_axis: int | None) -> tuple[Convolution, Labels]:
-        return self, (0, 0)
+    def mapped(self, axes: Sequence[int | None]) -> tuple[Convolution, Sequence[Place]]:
+        if all(axis is None for axis in axes):
+            axes = (0, None)  # The result takes its outer axes from the factors.
+        return self, [Unmapped.SHARED if axis is None else 0 for axis in axes]
 
-    def with_axes(self, array: int, order: Shape) -> None:
-        return None
+    def scale_for_result(self, side: int, factor: Factor, result: Shape) -> jax.Array:
+        scale, per_group = jnp.asarray(factor.scale), result[-1] // self.groups
+        if side == 0:  # It has an entry for each group, or one for all.
+            return scale if factor.block[-1] is None else jnp.repeat(scale, per_group, -1)
+        if self.kind is Pass.FORWARD or scale.shape[-2:] == (1, 1):
+            return scale
+        # A deconvolution's weights hold the output channel as `[channel in group, group]`.
+        scale = jnp.broadcast_to(scale, (*scale.shape[:-2], per_group, self.groups))
+        return scale.swapaxes(-1, -2).reshape(*scale.shape[:-2], 1, result[-1])
 
     def cotangent(
-        self, side: int, wanted: Any, ct: jax.Array, other: jax.Array, contract: Contract
+        self, side: int, wanted: Unknown, ct: jax.Array, other: jax.Array, contract: Contract
     ) -> jax.Array:
         if side == 1 and other.dtype in BYTE_TYPES:
             other = other.astype(ct.dtype)  # Exactly. The weight gradient takes only floats.
@@ -181,7 +191,7 @@ class Convolution:
             return parts.sum(shared, keepdims=True).astype(wanted.dtype)
         return contract(problem, lhs, rhs, wanted.dtype)
 
-    def reference(self, lhs: jax.Array, rhs: jax.Array, **options: Any) -> jax.Array:
+    def in_lax(self, lhs: jax.Array, rhs: jax.Array, **options: Any) -> jax.Array:
         return self.over_outer_axes(Convolution.convolve, lhs, rhs, **options)
 
     def over_outer_axes(
@@ -264,7 +274,7 @@ class Convolution:
             "batch_group_count": 1,
         }
 
-    def attributes(self) -> dict[str, Shape | int]:
+    def geometry(self) -> dict[str, Shape | int]:
         return {
             "stride": self.stride,
             "dilation": self.dilation,

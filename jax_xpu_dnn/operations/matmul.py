@@ -4,27 +4,28 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
-from jax_xpu_dnn.core.call import Contract, Labels
+from jax_xpu_dnn.core.factor import Factor
+from jax_xpu_dnn.core.problem import Labels, Place, Unknown, Unmapped
 from jax_xpu_dnn.core.types import Shape
+from jax_xpu_dnn.operations.contraction import Contract, Contraction
 
 
 @dataclasses.dataclass(frozen=True)
-class Matmul:
+class Matmul(Contraction):
     """A contraction over labelled axes, as in `einsum`: each label is in at least two arrays.
 
     A label that the result lacks is summed, and an operand that lacks one is shared along it. So
     transposes, broadcasting and their gradients are all relabellings, and none moves any data.
     """
 
-    operation: ClassVar[str] = "matmul"
     lax_primitive: ClassVar[Any] = lax.dot_general_p
-    takes_steps: ClassVar[bool] = True
-    gives_images: ClassVar[bool] = False
 
     lhs: Shape
     rhs: Shape
@@ -48,28 +49,35 @@ class Matmul:
     def multiply_adds(self, lhs: Shape, rhs: Shape) -> int:
         return math.prod(self.sizes(lhs, rhs).values())
 
-    def beyond_limits(self) -> None:
-        return None
-
-    def labels(self, rank: int) -> tuple[Labels, Labels, Labels]:
+    def axis_labels(self, rank: int) -> tuple[Labels, Labels, Labels]:
         return self.lhs, self.rhs, self.result
 
-    def example_labels(self, lhs: Labels, rhs: Labels, result: Labels, *, may_sum: bool) -> Labels:
+    def example_labels(self, inputs: Sequence[Labels], result: Labels, *, may_sum: bool) -> Labels:
         """The result's first axis. A weight gradient sums over the first axis of both factors."""
         left, right, first = (
             tuple(label for label in labels if label is not None)[:1]
-            for labels in (lhs, rhs, result)
+            for labels in (*inputs, result)
         )
         return left if may_sum and left == right else first
 
-    def mapped(self, lhs_axis: int | None, rhs_axis: int | None) -> tuple[Matmul, Labels]:
+    def mapped(self, axes: Sequence[int | None]) -> tuple[Matmul, Sequence[Place]]:
         """The new axis gets a label where it is, so that neither factor moves."""
+        if all(axis is None for axis in axes):
+            axes = (0, None)  # The result takes its axes from the factors.
         label = max(self.lhs + self.rhs, default=-1) + 1
         lhs, rhs = (
             labels if axis is None else (*labels[:axis], label, *labels[axis:])
-            for labels, axis in ((self.lhs, lhs_axis), (self.rhs, rhs_axis))
+            for labels, axis in zip((self.lhs, self.rhs), axes, strict=True)
         )
-        return Matmul(lhs, rhs, (label, *self.result)), (lhs_axis, rhs_axis)
+        places = [Unmapped.AS_IT_IS if axis is None else axis for axis in axes]
+        return Matmul(lhs, rhs, (label, *self.result)), places
+
+    def scale_for_result(self, side: int, factor: Factor, result: Shape) -> jax.Array:
+        labels, scale = (self.lhs, self.rhs)[side], factor.scale
+        kept = [labels.index(label) for label in self.result if label in labels]
+        shape = [scale.shape[labels.index(x)] if x in labels else 1 for x in self.result]
+        summed = [axis for axis in range(len(labels)) if axis not in kept]
+        return jnp.transpose(scale, kept + summed).reshape(shape)
 
     def with_axes(self, array: int, order: Shape) -> Matmul:
         labels = [self.lhs, self.rhs, self.result]
@@ -77,13 +85,13 @@ class Matmul:
         return Matmul(*labels)
 
     def cotangent(
-        self, side: int, wanted: Any, ct: jax.Array, other: jax.Array, contract: Contract
+        self, side: int, wanted: Unknown, ct: jax.Array, other: jax.Array, contract: Contract
     ) -> jax.Array:
         if side == 0:
             return contract(Matmul(self.result, self.rhs, self.lhs), ct, other, wanted.dtype)
         return contract(Matmul(self.lhs, self.result, self.rhs), other, ct, wanted.dtype)
 
-    def reference(self, lhs: jax.Array, rhs: jax.Array, **options: Any) -> jax.Array:
+    def in_lax(self, lhs: jax.Array, rhs: jax.Array, **options: Any) -> jax.Array:
         product = lax.dot_general(lhs, rhs, **self.lax_parameters(), **options)
         batch = [label for label in self.lhs if label in self.rhs and label in self.result]
         free = [x for x in self.lhs + self.rhs if (x in self.lhs) != (x in self.rhs)]
@@ -96,7 +104,7 @@ class Matmul:
 
         return {"dimension_numbers": (axes(in_result=False), axes(in_result=True))}
 
-    def attributes(self) -> dict[str, Shape | int]:
+    def geometry(self) -> dict[str, Shape | int]:
         return {"lhs_labels": self.lhs, "rhs_labels": self.rhs, "result_labels": self.result}
 
 

@@ -19,18 +19,11 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jax_xpu_dnn.backends import ffi
-from jax_xpu_dnn.core.call import Call, Labels
-from jax_xpu_dnn.core.types import accumulator_type
-from jax_xpu_dnn.primitives import explicit_sharding, partition
+from jax_xpu_dnn.core.call import Call
+from jax_xpu_dnn.core.problem import Labels
+from jax_xpu_dnn.primitives import partition
+from jax_xpu_dnn.primitives.result_types import result_types
 from jax_xpu_dnn.primitives.vectorize import batch_call
-
-
-def result_types(call: Call, operands: Sequence[Any]) -> list[Any]:
-    lhs, rhs = operands[:2]
-    shape = call.problem.result_shape(lhs.shape, rhs.shape)
-    dtypes = [call.out_dtype, accumulator_type(lhs.dtype, rhs.dtype)][: 1 + call.keep_accumulator]
-    return [explicit_sharding.result_type(operands, shape, dtype) for dtype in dtypes]
-
 
 _CUSTOM_CALL = Primitive("jax_xpu_dnn_partitioned")
 _CUSTOM_CALL.multiple_results = True
@@ -43,10 +36,9 @@ mlir.register_lowering(
 def _likely_batch_labels(call: Call, operands: Sequence[Any], axes: partition.Axes) -> list[int]:
     """The sharding is not known yet, so this goes by where programs put their examples."""
     may_sum = partition.has_partial_sums(call, operands)
-    lhs, rhs = axes.operands[:2]
     return [
         label
-        for label in call.problem.example_labels(lhs, rhs, axes.result, may_sum=may_sum)
+        for label in call.problem.example_labels(axes.inputs, axes.result, may_sum=may_sum)
         if label is not None and label in axes.sizes and (may_sum or label in axes.result)
     ]
 
@@ -89,7 +81,10 @@ def _in_parts(
             operands = partition.shift_dropout(inner, operands, axis, starts)
     results = _CUSTOM_CALL.bind(*operands, call=inner, shard_axes=len(splits))
     for count, label in reversed(list(enumerate(splits))):
-        results = [_join(x, position(axes.result, label, count)) for x in results]
+        results = [
+            _join(x, position(labels, label, count))
+            for x, labels in zip(results, axes.results, strict=True)
+        ]
     return [results[0].astype(call.out_dtype), *results[1:]]
 
 

@@ -37,11 +37,11 @@ def run_compiled(name: str, run: Callable[[], Any]) -> Any:
 def support_checkify(primitive: Primitive) -> None:
     """A kernel shows only its last result, so the checks are made on the same call in plain lax."""
 
-    def rule(error: Any, enabled: Any, *operands: Any, **params: Any) -> tuple[Any, Any]:
+    def rule(error: Any, enabled: Any, *operands: Any, call: Call) -> tuple[Any, Any]:
         if wanted := enabled & checkify.float_checks:
-            in_lax = functools.partial(on_cpu.evaluate, Call(**params))
+            in_lax = functools.partial(on_cpu.evaluate, call)
             errors = error, checkify.checkify(in_lax, wanted)(*operands)[0]
             error, _ = checkify.checkify(lambda: [*map(checkify.check_error, errors)], enabled)()
-        return error, primitive.bind(*operands, **params)
+        return error, primitive.bind(*operands, call=call)
 
     compat.set_checkify_rule(primitive, rule)

@@ -1,100 +1,83 @@
-"""The rules that all five primitives share: shapes, eager calls, batching and lowering."""
+"""Defines the primitives. Each has a list of results, and a `Call` as its one parameter."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jax_xpu_dnn import compat
-from jax_xpu_dnn.backends import cuda, selection
+from jax_xpu_dnn import compat, operations
+from jax_xpu_dnn.backends import selection
 from jax_xpu_dnn.core.call import Call
-from jax_xpu_dnn.core.precision import IN_F64
-from jax_xpu_dnn.primitives import automatic_sharding, debugging
+from jax_xpu_dnn.primitives import debugging, derivatives, explicit_sharding, lowering
+from jax_xpu_dnn.primitives.result_types import checked_result_types
 from jax_xpu_dnn.primitives.vectorize import batch_call
 
-# On every backend, so that no count of bytes overflows: that ends the process inside XLA.
-MAX_ELEMENTS = 1 << 56
+
+def _bind_local(call: Call, *operands: jax.Array) -> list[jax.Array]:
+    return list(_PRIMITIVES[call.problem.name].bind(*operands, call=call))
 
 
-def _result_types(call: Call, operands: Sequence[Any]) -> list[Any]:
-    if call.backend not in ("auto", "xla") and (reason := call.problem.beyond_limits()):
-        raise ValueError(f"backend={call.backend!r} cannot run {call.problem.name}: {reason}")
-    results = automatic_sharding.result_types(call, operands)
-    for array in (*operands[:2], results[0]):
-        if math.prod(n for n in array.shape if isinstance(n, int) and n) > MAX_ELEMENTS:
-            raise ValueError(
-                f"{call.problem.name} has an array of shape {array.shape}, and the limit on the "
-                "product of its sizes is 2**56"
-            )
-    return results
+def bind_all(call: Call, *operands: jax.Array) -> list[jax.Array]:
+    return explicit_sharding.apply(_bind_local, call, operands)
 
 
-def _converted(ctx: mlir.LoweringRuleContext, values: Any, types: Any, wanted: Any) -> Any:
-    def convert(*arrays: jax.Array) -> list[jax.Array]:
-        return [x.astype(own.dtype) for x, own in zip(arrays, wanted, strict=True)]
-
-    return mlir.lower_fun(convert)(ctx.replace(avals_in=types, avals_out=wanted), *values)
+def bind(call: Call, *operands: jax.Array) -> jax.Array:
+    """The first result."""
+    return bind_all(call, *operands)[0]
 
 
-def _lower(platform: str | None, ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
-    call = Call(**params)
-    if call.precision is not IN_F64:
-        return _lower_call(platform, ctx, args, call)
-    # As in lax, this needs no 64-bit types in the rest of the program.
-    with jax.enable_x64(True):
-        call, operands = call.as_it_runs(ctx.avals_in)
-        wide = ctx.replace(avals_in=operands, avals_out=_result_types(call, operands))
-        results = _lower_call(platform, wide, _converted(ctx, args, ctx.avals_in, operands), call)
-        return _converted(ctx, results, wide.avals_out, ctx.avals_out)
+def call_of(primitive: Primitive, params: Mapping[str, Any]) -> Call | None:
+    """The call in an equation's parameters, if its primitive is one of ours."""
+    return params["call"] if primitive in _OURS else None
 
 
-def _lower_call(platform: str | None, ctx: mlir.LoweringRuleContext, args: Any, call: Call) -> Any:
-    module = ctx.module_context
-    target = selection.Target(
-        platform=platform or next(x for x in module.platforms if x not in selection.PLATFORMS),
-        devices=getattr(module.axis_context, "num_devices", 1),
-        exporting=module.lowering_parameters.for_export,
-    )
-    operands: Any = ctx.avals_in
-    choice = selection.select(call, operands, target)
-    if choice.in_lax is not None:
-        return mlir.lower_fun(functools.partial(choice.in_lax, call))(ctx, *args)
-    if platform == "cuda" and target.devices == 1 and not target.exporting:
-        return cuda.lower(ctx, args, call)
-    return automatic_sharding.lower(ctx, args, call, selection.parts(operands, target))
+_compiled = jax.jit(bind_all, static_argnums=0)
 
 
-def define(name: str, bind: Callable[..., Any], *, multiple_results: bool) -> Primitive:
-    """A primitive whose parameters are fields of `Call`; `bind(call, *operands)` applies it."""
+def _run_eagerly(*operands: Any, call: Call) -> Any:
+    return debugging.run_compiled(call.problem.name, lambda: _compiled(call, *operands))
+
+
+def _batch(operands: Sequence[Any], axes: Sequence[int | None], call: Call) -> Any:
+    call, operands = batch_call(call, operands, axes)
+    results = bind_all(call, *operands)
+    return results, [0] * len(results)
+
+
+def _drop_unused(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    """XLA would write every result of a custom call, also one that nothing reads."""
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    call: Call = eqn.params["call"]
+    count = len(used) - call.keep_accumulator
+    problem, kept = call.problem.without_unused(used[:count])
+    call = dataclasses.replace(call, problem=problem, keep_accumulator=any(used[count:]))
+    outvars = [var for var, keep in zip(eqn.outvars, [*kept, *used[count:]], strict=True) if keep]
+    return [True] * len(eqn.invars), eqn.replace(outvars=outvars, params={"call": call})
+
+
+def _define(name: str) -> Primitive:
     primitive = Primitive(f"jax_xpu_dnn_{name}")
-    primitive.multiple_results = multiple_results
-
-    def abstract_eval(*operands: Any, **params: Any) -> Any:
-        results = _result_types(Call(**params), operands)
-        return results if multiple_results else results[0]
-
-    compiled = jax.jit(bind, static_argnums=0)
-
-    def run_eagerly(*operands: Any, **params: Any) -> Any:
-        call = Call(**params)
-        return debugging.run_compiled(call.problem.name, lambda: compiled(call, *operands))
-
-    def batch(operands: Sequence[Any], axes: Sequence[int | None], **params: Any) -> Any:
-        call, operands = batch_call(Call(**params), operands, axes)
-        results = bind(call, *operands)
-        return results, [0] * len(results) if multiple_results else 0
-
-    primitive.def_abstract_eval(abstract_eval)
-    primitive.def_impl(run_eagerly)
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(lambda *operands, call: checked_result_types(call, operands))
+    primitive.def_impl(_run_eagerly)
+    ad.primitive_jvps[primitive] = functools.partial(derivatives.jvp, bind_all)
+    ad.primitive_transposes[primitive] = functools.partial(derivatives.transpose, bind_all)
+    batching.primitive_batchers[primitive] = _batch
+    partial_eval.dce_rules[primitive] = _drop_unused
     debugging.support_checkify(primitive)
-    batching.primitive_batchers[primitive] = batch
     compat.allow_jax_partitioning(primitive)
     for platform in (None, *selection.PLATFORMS):
-        mlir.register_lowering(primitive, functools.partial(_lower, platform), platform=platform)
+        rule = functools.partial(lowering.lower, platform)
+        mlir.register_lowering(primitive, rule, platform=platform)
     return primitive
+
+
+_PRIMITIVES = {name: _define(name) for name in (*operations.NAMES, "tangent")}
+_OURS = frozenset(_PRIMITIVES.values())

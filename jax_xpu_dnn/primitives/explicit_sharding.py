@@ -16,8 +16,8 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_xpu_dnn.core.call import Call, Labels
-from jax_xpu_dnn.core.types import Shape
+from jax_xpu_dnn.core.call import Call
+from jax_xpu_dnn.core.problem import Labels
 from jax_xpu_dnn.primitives import partition
 
 Bind = Callable[..., list[jax.Array]]
@@ -43,20 +43,13 @@ def replicated(x: jax.Array) -> jax.Array:
     return reshard(x, jax.typeof(x).sharding.update(spec=PartitionSpec(*[None] * x.ndim)))
 
 
-def result_type(operands: Sequence[Any], shape: Shape, dtype: np.dtype[Any]) -> Any:
-    """A result's abstract value, which keeps the operands' mesh and varying axes."""
-    like = next((x for x in operands if not x.sharding.mesh.empty), operands[0])
-    sharding = like.sharding.update(spec=PartitionSpec(*[None] * len(shape)))
-    return like.update(shape=shape, dtype=dtype, sharding=sharding, weak_type=False)
-
-
 def _vary_alike(operands: Sequence[jax.Array]) -> list[jax.Array]:
     """The transpose of this cast is the sum of a replicated operand's gradient over devices."""
     varying = [jax.typeof(x).mat.varying for x in operands]
     union = frozenset().union(*varying)
     return [
-        x if own == union else lax.pcast(x, tuple(sorted(union - own, key=str)), to="varying")
-        for x, own in zip(operands, varying, strict=True)
+        x if names == union else lax.pcast(x, tuple(sorted(union - names, key=str)), to="varying")
+        for x, names in zip(operands, varying, strict=True)
     ]
 
 
@@ -84,38 +77,44 @@ def _bind_per_shard(bind: Bind, call: Call, *operands: jax.Array) -> list[jax.Ar
     mesh = next(jax.typeof(x).sharding.mesh for x in operands if is_sharded(x))
     axes = partition.axes_of(call, operands)
     assigned = _assign_mesh_axes(call, operands, axes)
-    summed = [name for label in assigned if label not in axes.result for name in assigned[label]]
+
+    def summed(labels: Labels) -> MeshAxes:
+        """The mesh axes over which the parts of a result with these labels add up."""
+        return tuple(name for label in assigned if label not in labels for name in assigned[label])
 
     def on_shard(*parts: jax.Array) -> list[jax.Array]:
-        own = list(parts)
+        local = list(parts)
         for axis, label in enumerate(axes.result, -len(axes.result)):
             if label is not None and label in assigned:
                 length = axes.sizes[label] // math.prod(mesh.shape[n] for n in assigned[label])
                 start = lax.axis_index(assigned[label]).astype(np.uint32) * length
-                own = partition.shift_dropout(call, own, axis, start)
-        if not summed:
-            return bind(call, *_vary_alike(own))
-        (partial,) = bind(call.widened(own), *_vary_alike(own))
-        return [lax.psum(partial, tuple(summed)).astype(call.out_dtype)]
+                local = partition.shift_dropout(call, local, axis, start)
+        results = bind(call.widened(local) if summed(axes.result) else call, *_vary_alike(local))
+        first, *others = map(lax.psum, results, map(summed, axes.results))
+        return [first.astype(call.out_dtype), *others]
 
     def spec(labels: Labels) -> PartitionSpec:
         return PartitionSpec(*map(assigned.get, labels))
+
+    def placed(x: jax.Array, labels: Labels) -> jax.Array:
+        return reshard(x, NamedSharding(mesh, spec(labels)))
 
     # These gather: JAX fails on the gradients of some nested `shard_map`s, and jaxlib crashes when
     # it fills in the sizes of an exported one.
     symbolic = any(jax.export.is_symbolic_dim(size) for x in operands for size in x.shape)
     if mesh.manual_axes or symbolic or not assigned:
         whole = bind(call, *_vary_alike([*map(replicated, operands)]))
-        return [reshard(x, NamedSharding(mesh, spec(axes.result))) for x in whole]
-    specs = tuple(map(spec, axes.operands))
+        return [*map(placed, whole, axes.results)]
     # Naming no axes means all but those of an enclosing `vmap`, which must not be named.
     named = frozenset().union(*assigned.values()) if mesh.auto_axes else frozenset()
     mapped = jax.shard_map(
-        on_shard, mesh=mesh, in_specs=specs, out_specs=spec(axes.result), axis_names=named
+        on_shard,
+        mesh=mesh,
+        in_specs=tuple(map(spec, axes.operands)),
+        out_specs=[*map(spec, axes.results)],
+        axis_names=named,
     )
-    return mapped(
-        *(reshard(x, NamedSharding(mesh, own)) for x, own in zip(operands, specs, strict=True))
-    )
+    return mapped(*map(placed, operands, axes.operands))
 
 
 def apply(bind: Bind, call: Call, operands: Sequence[jax.Array]) -> list[jax.Array]:

@@ -8,42 +8,55 @@ from collections.abc import Sequence
 import jax
 
 from jax_xpu_dnn.core import epilogue, philox
-from jax_xpu_dnn.core.call import Call, Labels
-from jax_xpu_dnn.core.types import FLOAT_TYPES
+from jax_xpu_dnn.core.call import Call
+from jax_xpu_dnn.core.problem import Labels
+from jax_xpu_dnn.core.types import FLOAT_TYPES, Shape
 
 
 @dataclasses.dataclass(frozen=True)
 class Axes:
     """A call in `einsum`'s terms: its parts along a label are independent, or add up.
 
-    An axis has no label if it cannot be split, or if the operand is shared along it.
+    An axis has no label if it cannot be split, or if the array is shared along it.
     """
 
+    inputs: tuple[Labels, ...]  # Of each of the problem's inputs that is there.
     operands: tuple[Labels, ...]
-    result: Labels
+    results: tuple[Labels, ...]
     sizes: dict[int, int]
+
+    @property
+    def result(self) -> Labels:
+        """Of the first result, which the steps apply to."""
+        return self.results[0]
+
+
+def _of_long_axes(labels: Labels, shape: Shape) -> Labels:
+    return tuple(None if size == 1 else label for label, size in zip(labels, shape, strict=True))
 
 
 def axes_of(call: Call, operands: Sequence[jax.Array]) -> Axes:
-    lhs, rhs, result = call.problem.labels(operands[0].ndim)
-    full = [lhs, rhs] * (1 + call.zero_points)
-    full += [result] * (len(operands) - len(full))
-    labelled = tuple(
-        tuple(None if size == 1 else label for label, size in zip(labels, x.shape, strict=True))
-        for labels, x in zip(full, operands, strict=True)
+    inputs, step_operands = call.split(operands)
+    of_inputs, of_results = call.problem.labels(inputs)
+    present = [(of, x.shape) for of, x in zip(of_inputs, inputs, strict=True) if x is not None]
+    of_operands = call.for_each_leaf(of_inputs) + [of_results[0]] * len(step_operands)
+    of_results = [*of_results] + [of_results[0]] * call.keep_accumulator
+    return Axes(
+        inputs=tuple(_of_long_axes(*each) for each in present),
+        operands=tuple(map(_of_long_axes, of_operands, (x.shape for x in operands))),
+        results=tuple(map(_of_long_axes, of_results, (x for x, _ in call.result_types(operands)))),
+        sizes={
+            label: size
+            for labels, shape in present
+            for label, size in zip(labels, shape, strict=True)
+            if label is not None and size != 1
+        },
     )
-    sizes = {
-        label: size
-        for labels, x in zip(labelled[:2], operands[:2], strict=True)
-        for label, size in zip(labels, x.shape, strict=True)
-        if label is not None
-    }
-    return Axes(labelled, tuple(label if label in sizes else None for label in result), sizes)
 
 
 def has_partial_sums(call: Call, operands: Sequence[jax.Array]) -> bool:
-    """Whether a summed axis may be split: an epilogue needs whole sums, and integers exact ones."""
-    real = any(x.dtype in FLOAT_TYPES for x in operands[:2])
+    """Whether the first result may be a sum of parts. Steps need it whole, and integers exact."""
+    real = any(x is not None and x.dtype in FLOAT_TYPES for x in call.inputs(operands))
     return real and not call.is_fused and call.out_dtype in FLOAT_TYPES
 
 
@@ -54,11 +67,13 @@ def shift_dropout(
 
     The part begins at the uint32 coordinate `start` on one of the result's axes (-1 is the last).
     """
-    shifted = list(operands[: call.first_step_operand])
-    for step, own in epilogue.with_operands(call.steps, operands[call.first_step_operand :]):
+    inputs, step_operands = call.split(operands)
+    shifted = jax.tree.leaves(inputs)
+    for step, taken in epilogue.with_operands(call.steps, step_operands):
         # The axes that `vmap` adds have no stride: each example is numbered from zero.
         if step.name == "dropout" and -axis_from_end <= len(step.index_strides):
+            *others, low, high = taken
             stride = step.index_strides[axis_from_end]
-            own[-2:] = philox.advance(own[-2:], start, stride)
-        shifted += own
+            taken = [*others, *philox.advance([low, high], start, stride)]
+        shifted += taken
     return shifted

@@ -6,8 +6,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from jax_xpu_dnn.core.call import Call
-from jax_xpu_dnn.transform.passes.contractions import is_ours
+from jax_xpu_dnn import primitives
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,14 +16,10 @@ class Policy:
     original: Callable[..., Any]
 
     def __call__(self, primitive: Any, *operands: Any, **params: Any) -> Any:
-        if not is_ours(primitive):
+        call = primitives.call_of(primitive, params)
+        if call is None or (stands_for := call.problem.as_lax(call)) is None:
             return self.original(primitive, *operands, **params)
-        call = Call(**params)
+        lax_primitive, lax_params = stands_for
         return self.original(
-            call.problem.lax_primitive,
-            *operands[:2],
-            precision=(call.precision, call.precision),
-            preferred_element_type=call.out_dtype,
-            out_sharding=None,
-            **call.problem.lax_parameters(),
+            lax_primitive, *(x.values for x in call.inputs(operands)), **lax_params
         )

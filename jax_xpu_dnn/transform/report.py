@@ -1,4 +1,4 @@
-"""`explain`: what `accelerate` makes of each convolution and matmul, as a table."""
+"""`explain`: what `accelerate` makes of each convolution, matmul and norm, as a table."""
 
 from __future__ import annotations
 
@@ -13,17 +13,18 @@ from jax.extend import backend
 from jax.extend.core import JaxprEqn
 
 from jax_xpu_dnn.backends import selection
+from jax_xpu_dnn.core.call import Call
 from jax_xpu_dnn.core.types import Shape
 from jax_xpu_dnn.transform import static
 from jax_xpu_dnn.transform.calling.wrapper import Accelerated
 from jax_xpu_dnn.transform.graph.graph import aval, nested
 from jax_xpu_dnn.transform.nested import why_not_entered
-from jax_xpu_dnn.transform.passes import as_written, contractions, normalization
+from jax_xpu_dnn.transform.passes import as_written, contractions
 
 
 @dataclasses.dataclass(frozen=True)
 class Record:
-    """One operation. `shapes` has those of its two factors and of its result."""
+    """One operation. `shapes` has those of its factors, or of x and its scale, and its result."""
 
     op: str
     shapes: tuple[Shape, ...]
@@ -75,32 +76,40 @@ def _target(arrays: Sequence[Any]) -> selection.Target:
     return selection.Target(next(names, client.platform), max(devices, 1))
 
 
-def _record(path: Sequence[JaxprEqn], target: selection.Target) -> Record | None:
-    *callers, eqn = path
-    name, call = eqn.primitive.name, contractions.call_of(eqn)
-    if (call is None and name not in contractions.DROP_INS) or normalization.made(eqn):
-        return None
-    operands = list(map(aval, eqn.invars))
-    shapes = (operands[0].shape, operands[1].shape, aval(eqn.outvars[0]).shape)
-    if call is None:
-        reasons = (*map(why_not_entered, callers), contractions.why_lax_keeps(eqn))
-        op = "matmul" if name == "dot_general" else "convolution"
-        reason = "; ".join(filter(None, reasons)) or as_written.reason(eqn)
-        return Record(op, shapes, "xla", f"lax.{name}", reason)
+def _record_of_lax(eqn: JaxprEqn, callers: Sequence[JaxprEqn]) -> Record:
+    name, shapes = eqn.primitive.name, tuple(aval(x).shape for x in (*eqn.invars, *eqn.outvars))
+    reasons = (*map(why_not_entered, callers), contractions.why_lax_keeps(eqn))
+    reason = "; ".join(filter(None, reasons)) or as_written.reason(eqn)
+    op = "matmul" if name == "dot_general" else "convolution"
+    return Record(op, shapes, "xla", f"lax.{name}", reason)
 
+
+def _record_of_call(eqn: JaxprEqn, call: Call, target: selection.Target) -> Record | None:
+    operands = list(map(aval, eqn.invars))
+    if (inputs := call.problem.explained_shapes(call.inputs(operands))) is None:
+        return None
     mesh = operands[0].sharding.mesh
     if mesh.manual_axes:
         automatic = [size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes]
         target = dataclasses.replace(target, devices=math.prod(automatic))
-    call, operands = call.as_it_runs(operands)
+    with eqn.ctx.manager:
+        call, operands = call.types_as_it_runs(operands)
     choice = selection.select(call, operands, target)
     steps = tuple(step.name for step in call.steps)
     kernel = " + ".join([choice.kernel_name(call, operands), *steps])
+    shapes = (*inputs, aval(eqn.outvars[0]).shape)
     return Record(call.problem.name, shapes, choice.backend, kernel, choice.reason, steps)
 
 
+def _record(path: Sequence[JaxprEqn], target: selection.Target) -> Record | None:
+    *callers, eqn = path
+    if call := contractions.call_of(eqn):
+        return _record_of_call(eqn, call, target)
+    return _record_of_lax(eqn, callers) if eqn.primitive.name in contractions.DROP_INS else None
+
+
 def explain(fn: Callable[..., Any]) -> Callable[..., Report]:
-    """A function of `fn`'s arguments that lists the convolutions and matmuls of `accelerate(fn)`.
+    """A function of `fn`'s arguments that lists the operations of `accelerate(fn)`.
 
     Nothing is compiled or run, so `jax.ShapeDtypeStruct` may stand for an array. Each record has
     `op`, `shapes`, `backend`, `kernel`, `reason` and `steps`, and the list prints as a table.

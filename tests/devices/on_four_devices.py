@@ -147,6 +147,37 @@ def test_data_parallelism(name, mode, backend):
     assert program.count('custom_call_target="jax_xpu_dnn_') == 3 * ours
 
 
+def norm(x, scale, bias):
+    y, total = xdnn.layer_norm(x, scale, bias, residual=jnp.sin(x), post_ops="tanh")
+    return y + total
+
+
+def stock_norm(x, scale, bias):
+    total = x + jnp.sin(x)
+    centred = total - total.mean(-1, keepdims=True)
+    return jnp.tanh(centred / jnp.sqrt(total.var(-1, keepdims=True) + 1e-5) * scale + bias) + total
+
+
+@pytest.mark.parametrize("scale_shape", [(12,), (4, 12)])
+@pytest.mark.parametrize("mode", ["automatic", "explicit", "shard_map"])
+def test_a_norm_splits_its_batch(mode, scale_shape):
+    args = arrays((8, 4, 12), scale_shape, (12,))
+    mesh, layer = make_mesh(AUTO if mode == "automatic" else EXPLICIT), norm
+    if mode == "shard_map":
+        layer = jax.shard_map(norm, mesh=mesh, in_specs=(P("data"), P(), P()), out_specs=P("data"))
+    with jax.set_mesh(mesh):
+        results, program = run_in_place(with_gradients(layer), *place(mesh, args, P("data")))
+    assert_close(results, with_gradients(stock_norm)(*args))
+    assert program.count('custom_call_target="jax_xpu_dnn_') == 2
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_a_norm_of_sharded_features(kind):
+    args = arrays((8, 4, 12), (12,), (12,))
+    placed = place(make_mesh(kind, kind), args, P(None, "data", "model"), P("model"))
+    assert_close(with_gradients(norm)(*placed), with_gradients(stock_norm)(*args))
+
+
 @pytest.mark.parametrize(
     ("name", "x_spec", "w_spec", "kinds"),
     [

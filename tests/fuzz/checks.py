@@ -76,7 +76,7 @@ def _kernels(jaxpr):
     target, names = selection.Target(_platform()), []
     for *_, eqn in (path for outer in jaxpr.eqns for path in nested(outer)):
         if call := call_of(eqn):
-            operands = [*map(aval, eqn.invars)]
+            call, operands = call.types_as_it_runs([*map(aval, eqn.invars)])
             choice = selection.select(call, operands, target)
             name = choice.kernel_name(call, operands) if choice.kernels else "XLA"
             if choice.kernels is cpu:

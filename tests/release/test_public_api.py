@@ -43,7 +43,8 @@ def attributes(function, *shapes, fast_math=False):
 
 def public_api():
     for name in xdnn.__all__:
-        yield f"{name}{signature(getattr(xdnn, name))}"
+        value = getattr(xdnn, name)
+        yield f"{name}{signature(value)}" if callable(value) else name
     for name in "linen", "nnx":
         module = getattr(xdnn, name)
         for layer in module.__all__:
@@ -69,6 +70,7 @@ def public_api():
             xdnn.convolution, (1, 4, 2), (2, 2, 2), fast_math=True
         ),
         "attribute of a matmul": attributes(xdnn.matmul, (2, 2), (2, 2)),
+        "attribute of a norm": attributes(xdnn.layer_norm, (2, 2)),
     }
     for kind, names in lists.items():
         yield f"{kind}: {' '.join(names)}"
@@ -79,7 +81,10 @@ def test_names_and_signatures():
 
 
 def test_the_cpu_targets():
-    assert set(cpu.extension().registrations()) == targets("")
+    norms = (f"{kind}_norm{suffix}" for kind in ("layer", "rms") for suffix in ("", "_backward"))
+    expected = targets("") | {f"jax_xpu_dnn_{name}" for name in ("elementwise", *norms)}
+    assert set(cpu.extension().registrations()) == expected
+    assert expected | targets("sycl_", "onednn_") <= set(xdnn.FFI_TARGETS)
 
 
 def test_the_cuda_targets():

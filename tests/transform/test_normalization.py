@@ -43,9 +43,8 @@ def block(activation, over=(0, 1, 2), residual=False):
 def chains(function, *args):
     """The steps of each normalization that our kernels take."""
     found = equations(xdnn.accelerate(function), *args)
-    ours = (eqn.params for eqn in found if "problem" in eqn.params)
-    scalings = (call for call in ours if getattr(call["problem"], "rhs", None) == ())
-    return [" ".join(step.name for step in call["steps"]) for call in scalings]
+    calls = (eqn.params["call"] for eqn in found if eqn.primitive.name.endswith("elementwise"))
+    return [" ".join(step.name for step in call.steps) for call in calls]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ def _each_group(problem: Convolution, lhs: jax.Array, rhs: jax.Array, **options:
         return jnp.moveaxis(x.reshape(*x.shape[:-1], problem.groups, -1), -2, 0)
 
     single = dataclasses.replace(problem, groups=1)
-    parts = lax.map(lambda own: single.convolve(*own, **options), (split(lhs), split(rhs)))
+    parts = lax.map(lambda pair: single.convolve(*pair, **options), (split(lhs), split(rhs)))
     return jnp.moveaxis(parts, 0, -2).reshape(problem.result_shape(lhs.shape, rhs.shape))
 
 
@@ -35,20 +35,21 @@ def _each_example(
     return result
 
 
-def _multiply(call: Call, lhs: jax.Array, rhs: jax.Array, sum_type: np.dtype[Any]) -> jax.Array:
-    problem = cast(Matmul, call.problem)
+def _multiply(
+    problem: Matmul, call: Call, lhs: jax.Array, rhs: jax.Array, sum_type: np.dtype[Any]
+) -> jax.Array:
     if any(label not in problem.rhs for label in problem.result[-1:]):
         # In this order the product needs no transpose, which XLA does not always fold.
-        swapped = dataclasses.replace(problem, lhs=problem.rhs, rhs=problem.lhs)
-        call, lhs, rhs = dataclasses.replace(call, problem=swapped), rhs, lhs
+        problem, lhs, rhs = Matmul(problem.rhs, problem.lhs, problem.result), rhs, lhs
     if lhs.dtype == rhs.dtype == np.int8 and sum_type == np.int32 and lhs.size and rhs.size:
-        return call.problem.reference(lhs, rhs, preferred_element_type=sum_type)
+        return problem.in_lax(lhs, rhs, preferred_element_type=sum_type)
     # XLA compiles some products of bf16 into f32 that it then cannot run.
-    return generic.contract(call, lhs.astype(sum_type), rhs.astype(sum_type), sum_type)
+    return problem.sums(call, lhs.astype(sum_type), rhs.astype(sum_type), sum_type)
 
 
-def _convolve(call: Call, lhs: jax.Array, rhs: jax.Array, sum_type: np.dtype[Any]) -> jax.Array:
-    problem = cast(Convolution, call.problem)
+def _convolve(
+    problem: Convolution, call: Call, lhs: jax.Array, rhs: jax.Array, sum_type: np.dtype[Any]
+) -> jax.Array:
     convolve: Callable[..., jax.Array] = Convolution.convolve
     if shifted_sums.suits(problem, lhs.shape, rhs.shape):
         convolve = shifted_sums.convolve
@@ -59,7 +60,7 @@ def _convolve(call: Call, lhs: jax.Array, rhs: jax.Array, sum_type: np.dtype[Any
     elif problem.groups > 1 and (sum_type == np.float64 or problem.kind is Pass.WEIGHTS):
         convolve = _each_group
     form = functools.partial(problem.over_outer_axes, convolve)
-    return generic.contract(call, lhs, rhs, sum_type, form)
+    return problem.sums(call, lhs, rhs, sum_type, form)
 
 
-evaluate = functools.partial(generic.evaluate, sums={"matmul": _multiply, "convolution": _convolve})
+evaluate = functools.partial(generic.evaluate, forms={Matmul: _multiply, Convolution: _convolve})

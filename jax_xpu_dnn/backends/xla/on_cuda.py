@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,6 +13,7 @@ from jax import lax
 from jax_xpu_dnn.backends.xla import generic
 from jax_xpu_dnn.core.call import Call
 from jax_xpu_dnn.operations.convolution import Convolution, Pass, channels_last
+from jax_xpu_dnn.operations.matmul import Matmul
 
 
 def _transposed(
@@ -88,11 +89,12 @@ def _may_round_sums(call: Call) -> bool:
 
 
 def _in_float64(
-    contract: Callable[..., jax.Array], call: Call, lhs: jax.Array, rhs: jax.Array, sum_type: Any
+    form: Callable[..., jax.Array], call: Call, lhs: jax.Array, rhs: jax.Array, sum_type: Any
 ) -> jax.Array:
     """Sums of integers, which are exact there."""
     with jax.enable_x64(True):
-        wide = contract(call, lhs.astype(np.float64), rhs.astype(np.float64), np.dtype(np.float64))
+        lhs, rhs = lhs.astype(np.float64), rhs.astype(np.float64)
+        wide = form(call.problem, call, lhs, rhs, np.dtype(np.float64))
         return lax.round(wide).astype(np.int64).astype(sum_type)
 
 
@@ -101,24 +103,27 @@ def _float_sum_type(call: Call, lhs: jax.Array, rhs: jax.Array, sum_type: Any) -
     return call.out_dtype if is_narrow else sum_type
 
 
-def _multiply(call: Call, lhs: jax.Array, rhs: jax.Array, sum_type: np.dtype[Any]) -> jax.Array:
+def _multiply(
+    problem: Matmul, call: Call, lhs: jax.Array, rhs: jax.Array, sum_type: np.dtype[Any]
+) -> jax.Array:
     if not np.issubdtype(sum_type, np.integer):
-        return generic.contract(call, lhs, rhs, _float_sum_type(call, lhs, rhs, sum_type))
+        return problem.sums(call, lhs, rhs, _float_sum_type(call, lhs, rhs, sum_type))
     if not (lhs.dtype == rhs.dtype == np.int8 and sum_type == np.int32):
-        return generic.contract(call, lhs, rhs, sum_type)
-    depth = call.problem.depth(lhs.shape, rhs.shape)
+        return problem.sums(call, lhs, rhs, sum_type)
+    depth = problem.depth(lhs.shape, rhs.shape)
     if isinstance(depth, int) and depth >= _SHORTEST_INT8_SUM:
-        return call.problem.reference(lhs, rhs, preferred_element_type=sum_type)
+        return problem.in_lax(lhs, rhs, preferred_element_type=sum_type)
     return _in_float64(_multiply, call, lhs, rhs, sum_type)
 
 
-def _convolve(call: Call, lhs: jax.Array, rhs: jax.Array, sum_type: np.dtype[Any]) -> jax.Array:
+def _convolve(
+    problem: Convolution, call: Call, lhs: jax.Array, rhs: jax.Array, sum_type: np.dtype[Any]
+) -> jax.Array:
     if np.issubdtype(sum_type, np.integer):  # cuDNN has no convolution of integers.
         return _in_float64(_convolve, call, lhs, rhs, sum_type)
-    problem = cast(Convolution, call.problem)
     form = functools.partial(problem.over_outer_axes, _as_cudnn_takes_it)
     sum_type = _float_sum_type(call, lhs, rhs, sum_type)
-    return generic.contract(call, lhs, rhs, sum_type, form if _is_ordinary(problem) else None)
+    return problem.sums(call, lhs, rhs, sum_type, form if _is_ordinary(problem) else None)
 
 
-evaluate = functools.partial(generic.evaluate, sums={"matmul": _multiply, "convolution": _convolve})
+evaluate = functools.partial(generic.evaluate, forms={Matmul: _multiply, Convolution: _convolve})

@@ -9,22 +9,29 @@ from __future__ import annotations
 import functools
 import itertools
 import string
-from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from jax_xpu_dnn.core import epilogue
+from jax_xpu_dnn.backends.xla import generic
 from jax_xpu_dnn.core.call import Call
+from jax_xpu_dnn.core.problem import Inputs, Problem
 from jax_xpu_dnn.core.types import FLOAT_TYPES, Shape
 from jax_xpu_dnn.operations.convolution import Convolution, Pass
 
 
-def applies(call: Call, operands: Sequence[Any]) -> bool:
-    problem, (lhs, rhs) = cast(Convolution, call.problem), operands[:2]
-    if problem.operation != "convolution" or call.zero_points or problem.sparse_axes:
+@functools.singledispatch
+def applies(problem: Problem, call: Call, inputs: Inputs) -> bool:
+    return False
+
+
+@applies.register(Convolution)
+def _applies_to_layer(problem: Convolution, call: Call, inputs: Inputs) -> bool:
+    lhs, rhs = inputs
+    if call.is_quantized or problem.sparse_axes:
         return False
     shapes = lhs.shape + rhs.shape + problem.input_size + problem.output_size
     if 0 in shapes or lhs.dtype not in FLOAT_TYPES or rhs.dtype not in FLOAT_TYPES:
@@ -45,21 +52,22 @@ def _window(problem: Convolution, tap: Shape, x: jax.Array) -> jax.Array:
     return lax.slice(padded, (0,) * x.ndim, padded.shape, strides)
 
 
-def _contract(call: Call, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-    problem = cast(Convolution, call.problem)
+def _convolve(
+    problem: Convolution, call: Call, lhs: jax.Array, rhs: jax.Array, sum_type: np.dtype[Any]
+) -> jax.Array:
     shape = problem.result_shape(lhs.shape, rhs.shape)
     taps = list(itertools.product(*map(range, problem.kernel_size)))
     positions = string.ascii_uppercase[: 1 + len(problem.kernel_size)]
     x, y, w = f"...{positions}gc", f"...{positions}go", "...cgo"
     einsum = functools.partial(jnp.einsum, precision=call.precision)
     # Widened, because on a CPU XLA cannot run every product of bf16 into f32.
-    lhs, rhs = (a.astype(call.out_dtype) for a in (lhs, rhs))
+    lhs, rhs = (a.astype(sum_type) for a in (lhs, rhs))
     lhs, rhs = (a.reshape(*a.shape[:-1], problem.groups, -1) for a in (lhs, rhs))
     if problem.kind is Pass.WEIGHTS:
         gradients = [einsum(f"{x},{y}->{w}", _window(problem, tap, lhs), rhs) for tap in taps]
         return jnp.stack(gradients, -4).reshape(shape)
 
-    total = jnp.zeros((*shape[:-1], problem.groups, shape[-1] // problem.groups), call.out_dtype)
+    total = jnp.zeros((*shape[:-1], problem.groups, shape[-1] // problem.groups), sum_type)
     for tap in taps:
         window = functools.partial(_window, problem, tap)
         weights = rhs[(..., *tap, *[slice(None)] * 3)]
@@ -70,8 +78,4 @@ def _contract(call: Call, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
     return total.reshape(shape)
 
 
-def evaluate(call: Call, lhs: jax.Array, rhs: jax.Array, *others: jax.Array) -> list[jax.Array]:
-    """The primitive's results."""
-    sums = _contract(call.widened((lhs, rhs)), lhs, rhs)
-    result = epilogue.convert(epilogue.apply(call.steps, sums, others), call.out_dtype)
-    return [result, sums][: 1 + call.keep_accumulator]
+evaluate = functools.partial(generic.evaluate, forms={Convolution: _convolve})

@@ -150,7 +150,7 @@ def is_faster(
     is_channels_last = params["dimension_numbers"] == channels_last(types[0].ndim - 2)
     is_direct = context.in_control_flow and not is_channels_last
     return bool(
-        cpu_choice.thin_layer(call, types, in_direct_loop=is_direct)
+        cpu_choice.thin_layer(problem, *types, in_direct_loop=is_direct)
         or (is_direct and problem.multiply_adds(*(x.shape for x in types)) < 1 << 16)
     )
 

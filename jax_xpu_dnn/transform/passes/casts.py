@@ -13,6 +13,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_xpu_dnn import compat
 from jax_xpu_dnn.api import fusion
+from jax_xpu_dnn.core.factor import Factor
 from jax_xpu_dnn.core.types import BYTE_TYPES, FLOAT_TYPES
 from jax_xpu_dnn.operations.matmul import Matmul, from_dimension_numbers
 from jax_xpu_dnn.transform.context import Context
@@ -53,8 +54,8 @@ def _multiply(eqn: JaxprEqn, moves: Sequence[axes.Move], *sources: jax.Array) ->
     lhs, rhs = map(axes.apply, sources, moves)
     result: jax.Array = fusion.run(
         from_dimension_numbers(eqn.params["dimension_numbers"], lhs.ndim, rhs.ndim),
-        fusion.Factor(lhs),
-        fusion.Factor(rhs),
+        Factor(lhs),
+        Factor(rhs),
         out_dtype=aval(eqn.outvars[0]).dtype,
         precision=eqn.params["precision"],
     )

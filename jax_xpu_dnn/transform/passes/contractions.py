@@ -10,7 +10,7 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jax_xpu_dnn import compat
+from jax_xpu_dnn import compat, primitives
 from jax_xpu_dnn.api import drop_ins, lax_forms
 from jax_xpu_dnn.backends import request
 from jax_xpu_dnn.core.call import Call
@@ -25,13 +25,9 @@ DROP_INS: dict[str, Callable[..., jax.Array]] = {
 }
 
 
-def is_ours(primitive: Any) -> bool:
-    return bool(primitive.name.startswith("jax_xpu_dnn_"))
-
-
 def call_of(eqn: JaxprEqn) -> Call | None:
     """The call, if `eqn` binds one of our primitives."""
-    return Call(**eqn.params) if is_ours(eqn.primitive) else None
+    return primitives.call_of(eqn.primitive, eqn.params)
 
 
 def why_lax_keeps(eqn: JaxprEqn) -> str | None:
@@ -58,7 +54,7 @@ def _with_type(wanted: Any, function: Callable[..., jax.Array], *operands: Any) 
 def _call_within(jaxpr: Any) -> tuple[Call, list[Any]]:
     """The one call of ours in a jaxpr, and the types of its factors."""
     eqn = next(filter(call_of, distinct(jaxpr.eqns)))
-    return Call(**eqn.params), list(map(aval, eqn.invars))
+    return eqn.params["call"], list(map(aval, eqn.invars))
 
 
 def _try_to_replace(builder: Builder, graph: Graph, eqn: JaxprEqn, context: Context) -> bool:

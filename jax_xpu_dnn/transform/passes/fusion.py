@@ -9,8 +9,9 @@ import jax
 import numpy as np
 
 from jax_xpu_dnn import primitives
-from jax_xpu_dnn.core.call import Call, Problem
-from jax_xpu_dnn.core.types import FLOAT_TYPES, Shape, accumulator_type
+from jax_xpu_dnn.core.call import Call
+from jax_xpu_dnn.core.problem import Problem
+from jax_xpu_dnn.core.types import FLOAT_TYPES, Shape
 from jax_xpu_dnn.transform.context import Context
 from jax_xpu_dnn.transform.graph import axes
 from jax_xpu_dnn.transform.graph.graph import Graph, Replacements, rebuild
@@ -37,7 +38,7 @@ def _run(platform: str, chain: Chain, call: Call, *values: jax.Array) -> jax.Arr
     """Takes the contraction's operands, then the chain's sources."""
     count = len(chain.eqns[0].invars)
     own, others = values[:count], values[count:]
-    real_type = accumulator_type(own[0].dtype, own[1].dtype)
+    real_type = call.real_type(own)
     problem, move = call.problem, chain.move
     order = axes.identity(chain.contraction_type.ndim)
     if not call.is_fused and (transposed := _with_free_transpose(chain, call)):
@@ -58,7 +59,7 @@ def fuse(graph: Graph, context: Context) -> Graph:
     # Backwards, so that the sum of two contractions goes to the later one, which reads the other.
     for eqn in reversed(graph.eqns):
         call = call_of(eqn)
-        if call is None or call.keep_accumulator:
+        if call is None or len(eqn.outvars) > 1:
             continue
         room = chains.MAX_STEPS - len(call.steps) if context.fuses and _takes_steps(call) else 0
         chain = chains.longest(graph, Chain.of(eqn), taken, room)

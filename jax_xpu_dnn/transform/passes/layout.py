@@ -22,7 +22,6 @@ from jax_xpu_dnn.core.call import Call
 from jax_xpu_dnn.transform.context import Context
 from jax_xpu_dnn.transform.graph import axes, evaluator
 from jax_xpu_dnn.transform.graph.graph import ELEMENTWISE, REDUCTIONS, Atom, Builder, Graph, aval
-from jax_xpu_dnn.transform.passes import normalization
 from jax_xpu_dnn.transform.passes.contractions import call_of
 from jax_xpu_dnn.transform.patterns import activations
 
@@ -200,15 +199,14 @@ def _apply(writer: _Writer, graph: Graph, eqn: JaxprEqn, views: Sequence[_View])
         (cast,) = writer.bind(eqn, [views[0].array], eqn.params)
         return [dataclasses.replace(views[0], array=cast)]
     call = call_of(eqn)
-    normalizes = call is not None and normalization.made(eqn)
-    is_plain = call and not (call.zero_points or call.keep_accumulator or normalizes)
+    is_plain = call and not (call.is_quantized or call.keep_accumulator)
     if call and is_plain and (result := _in_place(writer, eqn, call, views)):
         return [result]
     if (results := _in_image_layout(writer, eqn, views)) is not None:
         return results
     writer.keep(eqn.replace(invars=list(map(writer.value, views))))
     # A weight gradient is no image: an optimizer's state would be transposed there and back.
-    is_image = normalizes or (call is not None and call.problem.gives_images)
+    is_image = call is not None and call.problem.gives_images
     return [_View(var, in_image_layout=is_image) for var in eqn.outvars]
 
 

@@ -1,7 +1,7 @@
 """The pass that gives our kernels the forward half of a normalization in training.
 
 Its statistics stay with XLA. What follows them, from `x - mean` to the activation, becomes the
-epilogue of the product `x * 1`. The gain is in memory: the result lives until the backward pass, so
+steps of an elementwise call. The gain is in memory: the result lives until the backward pass, so
 it lands on fresh pages, and our kernels ask for huge ones. The backward pass keeps the equations
 that it needs, which XLA recomputes inside its own loops.
 """
@@ -11,29 +11,19 @@ from __future__ import annotations
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jax_xpu_dnn import compat, primitives
+from jax_xpu_dnn.backends import cpu_choice
 from jax_xpu_dnn.core.call import Call
-from jax_xpu_dnn.operations.matmul import Matmul
+from jax_xpu_dnn.operations.elementwise import Elementwise
 from jax_xpu_dnn.transform.context import Context
 from jax_xpu_dnn.transform.graph import axes
 from jax_xpu_dnn.transform.graph.graph import Graph, Replacements, aval, rebuild
 from jax_xpu_dnn.transform.passes import chains
 from jax_xpu_dnn.transform.passes.chains import Chain
 from jax_xpu_dnn.transform.passes.contractions import DROP_INS, call_of
-
-_SCOPE = "jax_xpu_dnn_normalization"
-
-# A smaller array is given no huge page.
-_FEWEST_ELEMENTS = 1 << 18
-
-
-def made(eqn: JaxprEqn) -> bool:
-    """Whether this pass wrote the equation."""
-    return _SCOPE in str(eqn.source_info.name_stack)
 
 
 def _forward_part(graph: Graph) -> Graph | None:
@@ -51,7 +41,7 @@ def _is_large_layer(eqn: JaxprEqn, call: Call) -> bool:
         and call.backend in ("auto", "native")
         and result.dtype == np.float32
         and all(isinstance(size, int) for size in result.shape)
-        and result.size >= _FEWEST_ELEMENTS
+        and result.size >= cpu_choice.FEWEST_FOR_ELEMENTWISE
         and not compat.is_partitioned(result)
     )
 
@@ -68,12 +58,10 @@ def _centred(graph: Graph, layer: JaxprEqn) -> Chain | None:
 
 
 def _run(chain: Chain, layer: Call, x: jax.Array, *sources: jax.Array) -> jax.Array:
-    labels = tuple(range(x.ndim))
-    problem = Matmul(labels, (), labels)
-    call = Call(problem, layer.out_dtype, layer.backend, layer.precision, steps=chain.steps)
-    operands = chain.step_operands(sources, x.dtype, labels)
-    with jax.named_scope(_SCOPE):
-        return axes.apply(primitives.bind(call, x, jnp.ones((), x.dtype), *operands), chain.move)
+    problem = Elementwise(of_images=True)
+    call = Call(problem, layer.out_dtype, layer.backend, steps=chain.steps, recognised=True)
+    call, operands = call.join((x,), chain.step_operands(sources, x.dtype, axes.identity(x.ndim)))
+    return axes.apply(primitives.bind(call, *operands), chain.move)
 
 
 def take_over(graph: Graph, context: Context) -> Graph:

@@ -17,6 +17,7 @@ from jax.extend.core import JaxprEqn
 from jax_xpu_dnn import compat
 from jax_xpu_dnn.api import fusion, lax_forms
 from jax_xpu_dnn.api.geometry import inverse, permuted
+from jax_xpu_dnn.core.factor import Factor
 from jax_xpu_dnn.core.types import FLOAT_TYPES, Shape
 from jax_xpu_dnn.operations.convolution import Convolution, Pass
 from jax_xpu_dnn.transform.graph.graph import Atom, Graph, aval
@@ -33,8 +34,8 @@ def _channels_last(spec: Sequence[int]) -> Shape:
 def _contract(eqn: JaxprEqn, problem: Convolution, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
     result: jax.Array = fusion.run(
         problem,
-        fusion.Factor(lhs),
-        fusion.Factor(rhs),
+        Factor(lhs),
+        Factor(rhs),
         out_dtype=aval(eqn.outvars[0]).dtype,
         precision=eqn.params["precision"],
     )

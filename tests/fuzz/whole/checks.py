@@ -12,7 +12,6 @@ import numpy as np
 
 import jax_xpu_dnn as xdnn
 from jax_xpu_dnn.transform.graph.graph import nested
-from jax_xpu_dnn.transform.passes import normalization
 from jax_xpu_dnn.transform.passes.contractions import call_of
 from tests.fuzz.checks import Outcome, isas_of, quick_compilation, using
 from tests.fuzz.whole import rounding
@@ -105,7 +104,7 @@ def _rewrites(jaxpr):
     """What the passes made of a program, to show that the programs reach them."""
     for *_, eqn in (path for outer in jaxpr.eqns for path in nested(outer)):
         if call := call_of(eqn):
-            yield "calls", "normalization" if normalization.made(eqn) else call.problem.name
+            yield "calls", call.problem.name
             yield from (("fused steps", step.name) for step in call.steps)
 
 

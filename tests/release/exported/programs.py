@@ -1,4 +1,4 @@
-"""The programs in `format_1/`: what each was exported from, its arguments, and its right results.
+"""The saved programs: what each was exported from, its arguments, and its right results.
 
 A saved program fixes its function and its arguments' types, so those must not change here.
 """
@@ -13,6 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_xpu_dnn as xdnn
+from jax_xpu_dnn import primitives
+from jax_xpu_dnn.core.call import Call
+from jax_xpu_dnn.core.epilogue import Step
+from jax_xpu_dnn.operations.elementwise import Elementwise
 from tests import oracle
 from tests.harness import BF16, F16, F32, F64, I8, I32, U8, assert_close, random, randoms
 
@@ -271,6 +275,41 @@ def _ensemble():
     return Program(jax.vmap(one.function), arguments, definition, one.targets, exact=True)
 
 
+def _norms():
+    def function(x, residual, scale, bias):
+        y, total = xdnn.layer_norm(x, scale, bias, epsilon=0.25, residual=residual, post_ops="relu")
+        plain = (xdnn.layer_norm, xdnn.rms_norm)
+        pairs = [jax.vjp(norm, x, scale, bias) for norm in plain]
+        return y, total, [(result, pullback(residual)) for result, pullback in pairs]
+
+    def definition(x, residual, scale, bias):
+        y = oracle.norm(x + residual, scale, bias, centred=True, epsilon=0.25)
+        results = [np.maximum(y, 0), x + residual]
+        for centred in True, False:
+            results.append(oracle.norm(x, scale, bias, centred=centred))
+            results += oracle.norm_backward(x, scale, residual, centred=centred)
+        return results
+
+    targets = "layer_norm layer_norm_backward rms_norm rms_norm_backward"
+    arguments = randoms((3, 5, 20), (3, 5, 20), (20,), (20,))
+    return Program(function, arguments, definition, targets, folder="format_2")
+
+
+def _elementwise():
+    """Only `accelerate` writes this call, for a batch norm in training."""
+
+    def function(x, mean):
+        call = Call(Elementwise(), F32, "native", steps=(Step("sub"), Step("relu")))
+        call, operands = call.join((x,), [mean])
+        return primitives.bind(call, *operands)
+
+    def definition(x, mean):
+        return [np.maximum(x - mean, 0)]
+
+    arguments = small_integers((4, 6), (1, 6))
+    return Program(function, arguments, definition, "elementwise", exact=True, folder="format_2")
+
+
 PROGRAMS = {
     "convolution": _convolution(),
     "deconvolution": _deconvolution(),
@@ -284,4 +323,6 @@ PROGRAMS = {
     "kept_accumulators": _kept_accumulators(),
     "symbolic_batch": _symbolic_batch(),
     "ensemble": _ensemble(),
+    "norms": _norms(),
+    "elementwise": _elementwise(),
 }

@@ -1,0 +1,57 @@
+"""Lowers a call to what `select` chooses: a custom call, or plain lax."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.interpreters import mlir
+
+from jax_xpu_dnn.backends import cuda, selection
+from jax_xpu_dnn.core.call import Call
+from jax_xpu_dnn.core.precision import IN_F64
+from jax_xpu_dnn.primitives import automatic_sharding
+from jax_xpu_dnn.primitives.result_types import result_types
+
+
+def lower(platform: str | None, ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
+    """`platform` is None for those that have no rule of their own."""
+    # As in lax, sums in f64 need no 64-bit types in the rest of the program.
+    with jax.enable_x64(True) if call.precision is IN_F64 else contextlib.nullcontext():
+        inner, types = call.types_as_it_runs(ctx.avals_in)
+        if inner is call:
+            return _lower_choice(platform, ctx, operands, call)
+        wide = result_types(inner, types)
+
+        def apply(function: Callable[..., Any], values: Any, inputs: Any, outputs: Any) -> Any:
+            typed = ctx.replace(avals_in=inputs, avals_out=outputs)
+            return mlir.lower_fun(function)(typed, *values)
+
+        def narrow(*results: jax.Array) -> list[jax.Array]:
+            wanted: Any = ctx.avals_out
+            return [y.astype(like.dtype) for y, like in zip(results, wanted, strict=True)]
+
+        operands = apply(lambda *x: call.as_it_runs(x)[1], operands, ctx.avals_in, types)
+        typed = ctx.replace(avals_in=types, avals_out=wide)
+        return apply(narrow, _lower_choice(platform, typed, operands, inner), wide, ctx.avals_out)
+
+
+def _lower_choice(
+    platform: str | None, ctx: mlir.LoweringRuleContext, operands: Any, call: Call
+) -> Any:
+    module = ctx.module_context
+    target = selection.Target(
+        platform=platform or next(x for x in module.platforms if x not in selection.PLATFORMS),
+        devices=getattr(module.axis_context, "num_devices", 1),
+        exporting=module.lowering_parameters.for_export,
+    )
+    types: Any = ctx.avals_in
+    choice = selection.select(call, types, target)
+    if choice.in_lax is not None:
+        return mlir.lower_fun(functools.partial(choice.in_lax, call))(ctx, *operands)
+    if platform == "cuda" and target.devices == 1 and not target.exporting:
+        return cuda.lower(ctx, operands, call)
+    return automatic_sharding.lower(ctx, operands, call, selection.parts(types, target))
