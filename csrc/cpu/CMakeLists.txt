@@ -20,6 +20,7 @@ add_library(cpu_backend STATIC
   matmul/matmul.cc
   matmul/matrices.cc
   matmul/scaling.cc
+  norm/norm.cc
   runtime/memory.cc
   runtime/threads.cc)
 target_include_directories(cpu_backend PUBLIC .. PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
@@ -42,7 +43,8 @@ function(add_isa name)
 endfunction()
 
 # What each width of vectors compiles.
-set(VECTOR_KERNELS kernels/vector_kernels.cc kernels/grouped_kernels.cc kernels/winograd_transforms.cc)
+set(VECTOR_KERNELS kernels/vector_kernels.cc kernels/grouped_kernels.cc kernels/winograd_transforms.cc
+  kernels/rows/norm.cc)
 
 add_isa(portable SOURCES ${VECTOR_KERNELS})
 # tests/native leaves out what a slow, instrumented build would never run.

@@ -6,6 +6,7 @@
 #include "common/problems/convolution.h"
 #include "common/problems/elementwise.h"
 #include "common/problems/matmul.h"
+#include "common/problems/norm.h"
 #include "cpu/runtime/threads.h"
 
 namespace xdnn::cpu {
@@ -21,5 +22,8 @@ std::string kernel_name(const Elementwise& problem);
 
 void run(const Matmul& problem, const Threads& threads);
 std::string kernel_name(const Matmul& problem);
+
+void run(const Norm& problem, const Threads& threads);
+std::string kernel_name(const Norm& problem);
 
 }  // namespace xdnn::cpu

@@ -98,6 +98,22 @@ struct Tuning {
   Index gradient_box_bytes = 1024;
   Index gradient_depthwise_min_pixels = 128;
   Index gradient_depthwise_max_pixels = 512;
+
+  // ---- Norms
+  // Of the rows that are measured and then written, while they are in the first-level cache.
+  Index norm_block_elements = 2048;
+  // The most that are summed in f32.
+  Index norm_piece_columns = 4096;
+  // A longer row would not stay in the cache beside its scale and its gradients.
+  Index norm_whole_row_columns = 32768;
+  // The rows that share a scale are split to reach this many tasks, as long as a task has
+  Index norm_tasks = 64;
+  // this many elements,
+  Index norm_task_elements = 16384;
+  // and enough rows to repay its own sums for dscale and dbias.
+  Index norm_gradient_part_rows = 32;
+  // The multiply-adds that take as long as one element's forward pass.
+  Index norm_element_work = 8;
 };
 
 }  // namespace xdnn::cpu

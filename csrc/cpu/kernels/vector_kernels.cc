@@ -1,4 +1,4 @@
-// The kernels that need only plain vectors. Like the other two sources in this folder, it is
+// The kernels that need only plain vectors. Like the other sources under this folder, it is
 // compiled once for each width of vectors, with XDNN_ISA as the instruction set's name.
 #include "cpu/kernels/epilogue/epilogue.h"
 #include "cpu/kernels/gemm/register_tiles.h"
@@ -6,10 +6,19 @@
 #include "cpu/kernels/pack.h"
 
 namespace xdnn::cpu {
+namespace XDNN_ISA {
+
+// The other sources of this width define these.
+extern const KernelSet kGroupedKernels;
+extern const NormKernels kNormKernels;
+FindTransforms find_transforms;
+
+}  // namespace XDNN_ISA
+
 namespace {
 
 constexpr Routines kRoutines = {kVectorBytes, convert, transpose, interleave,
-                                gather_panel, matvec,  finish};
+                                gather_panel, matvec,  finish,    &XDNN_ISA::kNormKernels};
 
 // Without a fused multiply-add the product needs a register, so 16 of them hold one row less.
 constexpr int kUnfusedRows = kRegisters == 32 ? 6 : 5;
@@ -28,9 +37,6 @@ constexpr Microkernel kMicrokernels[] = {
 }  // namespace
 
 namespace XDNN_ISA {
-
-extern const KernelSet kGroupedKernels;
-FindTransforms find_transforms;
 
 extern const KernelSet kKernels = {.microkernels = kMicrokernels,
                                    .microkernel_count = sizeof kMicrokernels / sizeof(Microkernel),

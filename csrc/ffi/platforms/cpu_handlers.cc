@@ -4,13 +4,15 @@
 #include "ffi/decode/convolution.h"
 #include "ffi/decode/elementwise.h"
 #include "ffi/decode/matmul.h"
+#include "ffi/decode/norm.h"
 
 namespace xdnn {
 namespace {
 
 struct Cpu {
   using Operations = OperationList<ConvolutionForward, ConvolutionBackwardData,
-                                   ConvolutionBackwardWeights, ElementwiseSteps, MatrixProduct>;
+                                   ConvolutionBackwardWeights, ElementwiseSteps, MatrixProduct,
+                                   LayerNorm, LayerNormBackward, RmsNorm, RmsNormBackward>;
   static constexpr bool kCapturable = false;
 
   static auto bind(auto binding) { return std::move(binding).template Ctx<ffi::ThreadPool>(); }

@@ -3,6 +3,7 @@
 
 #include "cpu/kernels/contracts/epilogue.h"
 #include "cpu/kernels/contracts/matvec.h"
+#include "cpu/kernels/contracts/norm.h"
 
 namespace xdnn::cpu {
 
@@ -34,6 +35,7 @@ struct Routines {
   void (*gather_panel)(const PanelGather&);
   void (*matvec)(const Matvec&);
   void (*finish)(const Epilogue&, const Sums&);
+  const NormKernels* norm;
 };
 
 }  // namespace xdnn::cpu

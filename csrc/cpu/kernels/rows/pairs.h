@@ -1,0 +1,120 @@
+// Walks along a row two vectors at a time, without partial loads or stores.
+#pragma once
+
+#include "cpu/kernels/simd/numbers.h"
+
+namespace xdnn::cpu {
+namespace {
+
+// Calls `body` with f32, bf16 or f16 as a compile-time constant.
+template <class Body>
+XDNN_INLINE void with_float_type(DType type, Body body) {
+  if (type == DType::kBF16) return body(TypeTag<DType::kBF16>{});
+  if (type == DType::kF16) return body(TypeTag<DType::kF16>{});
+  body(TypeTag<DType::kF32>{});
+}
+
+constexpr Index kPairLanes = 2 * kWordLanes;
+
+// Neighbouring values. In 16 bits they fill one vector.
+struct Pair {
+  Floats low, high;
+
+  XDNN_INLINE Pair(Floats first, Floats second) : low(first), high(second) {}
+  XDNN_INLINE explicit Pair(float value) : low(splat(value)), high(low) {}
+
+  XDNN_INLINE Pair operator+(const Pair& other) const {
+    return {low + other.low, high + other.high};
+  }
+  XDNN_INLINE Pair operator-(const Pair& other) const {
+    return {low - other.low, high - other.high};
+  }
+  XDNN_INLINE Pair operator*(const Pair& other) const {
+    return {low * other.low, high * other.high};
+  }
+  XDNN_INLINE Floats folded() const { return low + high; }
+};
+
+// The place of a pair in a row.
+struct Place {
+  Index column;
+
+  template <DType Type = DType::kF32>
+  XDNN_INLINE Pair load(const Byte* row) const {
+    const Byte* from = row + column * size_of(Type);
+    return {load_as<float, Type>(from, kWordLanes),
+            load_as<float, Type>(from + kWordLanes * size_of(Type), kWordLanes)};
+  }
+
+  template <DType Type = DType::kF32>
+  XDNN_INLINE void store(Byte* row, const Pair& values) const {
+    store_pair<Type>(row + column * size_of(Type), values.low, values.high);
+  }
+
+  // The same place in another row, which need not exist.
+  template <DType Type>
+  XDNN_INLINE void prefetch(std::uintptr_t row) const {
+    for (Index line = 0; line < kPairLanes * size_of(Type); line += 64)
+      __builtin_prefetch(reinterpret_cast<const void*>(row + column * size_of(Type) + line), 0, 2);
+  }
+
+  // The values to add to a sum over the row.
+  XDNN_INLINE Pair terms(const Pair& values) const { return values; }
+};
+
+// The end of a ragged row. It overlaps the pair before it, or passes the end of a shorter row.
+struct LastPlace : Place {
+  Ints counts_low, counts_high;
+
+  XDNN_INLINE Pair terms(const Pair& values) const {
+    return {Floats(Ints(values.low) & counts_low), Floats(Ints(values.high) & counts_high)};
+  }
+};
+
+class RowWalk {
+ public:
+  XDNN_INLINE explicit RowWalk(Index columns)
+      : whole_(columns / kPairLanes * kPairLanes), ragged_(whole_ < columns) {
+    last_.column = larger(columns - kPairLanes, 0);
+    Ints lanes = {};
+    for (int lane = 0; lane < kWordLanes; ++lane) lanes[lane] = lane;
+    const int first = int(whole_ - last_.column), end = int(columns - last_.column);
+    last_.counts_low = (lanes >= first) & (lanes < end);
+    last_.counts_high = (lanes >= first - kWordLanes) & (lanes < end - kWordLanes);
+  }
+
+  // Calls `body` with each place. What it stores must not change what it loads, except by `terms`.
+  template <class Body>
+  XDNN_INLINE void operator()(Body body) const {
+    for (Index column = 0; column < whole_; column += kPairLanes) body(Place{column});
+    if (ragged_) body(last_);
+  }
+
+ private:
+  Index whole_;
+  bool ragged_;
+  LastPlace last_;
+};
+
+// Adds lanes that are `Step` apart. The sums of a go to the lanes without that bit, and those of b
+// to the others.
+template <int Step, int... Lane>
+XDNN_INLINE Floats fold_lanes(Floats a, Floats b, std::integer_sequence<int, Lane...>) {
+  return __builtin_shufflevector(a, b, (Lane + (Lane & Step ? kWordLanes : 0))...) +
+         __builtin_shufflevector(a, b, ((Lane ^ Step) + (Lane & Step ? kWordLanes : 0))...);
+}
+
+// Lane m is the sum of the lanes of `rows[m]`, added in the same order for every m.
+template <int Count = kWordLanes>
+XDNN_INLINE Floats row_totals(const Floats* rows) {
+  if constexpr (Count == 1) {
+    return *rows;
+  } else {
+    return fold_lanes<Count / 2>(row_totals<Count / 2>(rows),
+                                 row_totals<Count / 2>(rows + Count / 2),
+                                 std::make_integer_sequence<int, kWordLanes>{});
+  }
+}
+
+}  // namespace
+}  // namespace xdnn::cpu
