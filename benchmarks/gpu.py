@@ -77,8 +77,8 @@ def _times(layer: Layer, wanted: Wanted, options: argparse.Namespace) -> dict[st
     if "torch" in options.peers:
         runs["torch"] = in_torch(layer, operands, wanted, common.torch().from_dlpack, _fastest)
     for other in list(runs)[1:]:
-        for own, theirs in zip(runs["ours"](), runs[other](), strict=True):
-            _check_agreement(f"{layer.name}, against {other}", own, theirs)
+        for result, theirs in zip(runs["ours"](), runs[other](), strict=True):
+            _check_agreement(f"{layer.name}, against {other}", result, theirs)
     return _measure(runs, options.seconds)
 
 
@@ -113,8 +113,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     torch.set_float32_matmul_precision("high")  # TF32, as in its convolutions and in JAX.
 
     dtype = DTYPES[options.dtype]
-    parts = {f" {name}": own for name, own in PASSES.items()} if options.passes else {"": TRAINING}
-    rows = {x.name + part: (x, own) for x in read(options) for part, own in parts.items()}
+    parts = (
+        {f" {name}": wanted for name, wanted in PASSES.items()}
+        if options.passes
+        else {"": TRAINING}
+    )
+    rows = {x.name + part: (x, wanted) for x in read(options) for part, wanted in parts.items()}
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in common.PEERS)
     print(f"Microseconds, {options.dtype}, on {jax.devices()[0].device_kind}; {versions}.\n")
     ceilings = _ceilings(dtype)
@@ -140,9 +144,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             fast_ratios[name] = ratios[name] * times["ours"] / times["fast_math"]
         table.row(name, backend, *cells)
     summaries = {"the better peer": ratios, "stock JAX": over_jax}
-    for what, own in (summaries | {"the better peer, under fast_math": fast_ratios}).items():
-        if own:
-            timing.summary(f"Speed-up over {what}", own)
+    for what, by_row in (summaries | {"the better peer, under fast_math": fast_ratios}).items():
+        if by_row:
+            timing.summary(f"Speed-up over {what}", by_row)
     print(ceilings)
 
 

@@ -159,11 +159,11 @@ def main():
     header = ["model", "same top-1", "logit error (L2)", f"ms for {BATCH} images", "speed-up"]
     table = timing.Table(header, contenders)
     reference, baseline = logits["stock JAX, f32"], times["stock JAX, f32"]
-    for name, own in logits.items():
+    for name, found in logits.items():
         table.row(
             name,
-            f"{np.mean(own.argmax(1) == reference.argmax(1)):.1%}",
-            f"{np.linalg.norm(own - reference) / np.linalg.norm(reference):.1e}",
+            f"{np.mean(found.argmax(1) == reference.argmax(1)):.1%}",
+            f"{np.linalg.norm(found - reference) / np.linalg.norm(reference):.1e}",
             timing.milliseconds(times[name]),
             f"{baseline / times[name]:.2f}",
         )

@@ -57,7 +57,7 @@ def measure(
         for name, run in contenders.items():
             if sum(times[name]) < 3 * seconds:
                 times[name] += _turn(run, seconds / _ROUNDS)
-    return {name: statistics.median(own) for name, own in times.items()}
+    return {name: statistics.median(taken) for name, taken in times.items()}
 
 
 def fastest(variants: Sequence[Run]) -> Run:

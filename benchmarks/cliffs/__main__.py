@@ -78,7 +78,7 @@ def _difference(ours: Any, stock: Any) -> float:
         [np.asarray(x).ravel()[:: x.size // 50_000 | 1] for x in jax.tree.leaves(results)]
         for results in (ours, stock)
     ]
-    ours, stock = (np.concatenate([x.astype(np.float64) for x in own]) for own in samples)
+    ours, stock = (np.concatenate([x.astype(np.float64) for x in sample]) for sample in samples)
     finite = np.isfinite(stock)
     error, size = (np.sqrt(np.square(x[finite]).sum()) for x in (ours - stock, stock))
     return float(error / size if size else error)
@@ -89,12 +89,12 @@ def _alternate(runs: Sequence[timing.Run], seconds: float) -> list[float]:
     times: list[list[float]] = [[] for _ in runs]
     end = time.perf_counter() + seconds
     while len(times[0]) < 2 or time.perf_counter() < end:
-        for run, own in zip(runs, times, strict=True):
+        for run, taken in zip(runs, times, strict=True):
             turn_end = time.perf_counter() + seconds / 20
-            own.append(timing.once(run))
+            taken.append(timing.once(run))
             while time.perf_counter() < turn_end:
-                own.append(timing.once(run))
-    return [statistics.median(own) for own in times]
+                taken.append(timing.once(run))
+    return [statistics.median(taken) for taken in times]
 
 
 def compare(problem: Problem, options: argparse.Namespace) -> tuple[list[float] | None, bool]:

@@ -132,8 +132,8 @@ def casts(draw: Draw) -> Problem:
     m = draw.choice((1, 1, draw.few(), draw.size(16, 1024)))
     k, n = draw.size(16, 4096), draw.size(16, 32768)
     pairs = ["f32,bf16", "f32,bf16", "f32,f16", "f32,int8", "bf16,int8", "bf16,f32", "f64,f32"]
-    own, stored = draw.choice(pairs).split(",")
-    to = TYPES[own]
+    computed, stored = draw.choice(pairs).split(",")
+    to = TYPES[computed]
     forms = {
         "x@w.astype": (lambda x, w: x @ w.astype(to), (k, n)),
         "x@w.T.astype": (lambda x, w: x @ w.T.astype(to), (n, k)),
@@ -143,19 +143,19 @@ def casts(draw: Draw) -> Problem:
         "x@w": (jnp.matmul, (k, n)),
     }
     title, (function, shape) = draw.entry(forms)
-    return Problem(title, function, [(m, k), shape], [own, stored], m * k * n)
+    return Problem(title, function, [(m, k), shape], [computed, stored], m * k * n)
 
 
 def wide_sums(draw: Draw) -> Problem:
     m, k, n = _sides(draw)
     batch = draw.choice(((), (), (draw.size(2, 4096),)))
-    own, total = draw.choice((("int8", jnp.int32), ("int8", jnp.int32), ("bf16", jnp.float32)))
+    stored, total = draw.choice((("int8", jnp.int32), ("int8", jnp.int32), ("bf16", jnp.float32)))
 
     def multiply(a: jax.Array, b: jax.Array) -> jax.Array:
         return jnp.matmul(a, b, preferred_element_type=total)
 
     shapes = [(*batch, m, k), (*batch, k, n)]
-    return Problem("a@b,wide_sum", multiply, shapes, own, math.prod((*batch, m, k, n)))
+    return Problem("a@b,wide_sum", multiply, shapes, stored, math.prod((*batch, m, k, n)))
 
 
 def loops(draw: Draw) -> Problem:

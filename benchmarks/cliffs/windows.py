@@ -90,8 +90,8 @@ def layers(draw: Draw) -> Problem:
         strides, dilation = (stride,) * rank, (2 if kind == "dilated" else 1,) * rank
         if kind == "transposed":
             return tail(lax.conv_transpose(x, w, strides, **options))
-        own = {"rhs_dilation": dilation, "feature_group_count": groups}
-        return tail(lax.conv_general_dilated(x, w, strides, **own, **options))
+        geometry = {"rhs_dilation": dilation, "feature_group_count": groups}
+        return tail(lax.conv_general_dilated(x, w, strides, **geometry, **options))
 
     size, kernel = (side,) * rank, (k,) * rank
     shapes = [(batch, *size, c * groups), (*kernel, c, o)]

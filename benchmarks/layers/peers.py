@@ -38,9 +38,9 @@ def _times(layer: Layer, wanted: Wanted, options: argparse.Namespace) -> dict[st
     names = [name for name, keep in zip(PASSES, wanted, strict=True) if keep]
     _, *others = runs
     for other in others:
-        for name, own, theirs in zip(names, runs["ours"](), runs[other](), strict=True):
+        for name, result, theirs in zip(names, runs["ours"](), runs[other](), strict=True):
             what = f"{layer.name}, {name}, against {other}"
-            common.check_agreement(what, own, theirs, common.tolerance(dtype))
+            common.check_agreement(what, result, theirs, common.tolerance(dtype))
     return timing.measure(runs, options.seconds, warm=bool(others))
 
 
@@ -52,8 +52,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--fast-math", action="store_true", help="also time ours under fast_math")
     options = parser.parse_args(argv)
     dtype = common.DTYPES[options.dtype]
-    parts = {f" {name}": own for name, own in PASSES.items()} if options.passes else {"": TRAINING}
-    rows = {x.name + part: (x, own) for x in read(options) for part, own in parts.items()}
+    parts = (
+        {f" {name}": wanted for name, wanted in PASSES.items()}
+        if options.passes
+        else {"": TRAINING}
+    )
+    rows = {x.name + part: (x, wanted) for x in read(options) for part, wanted in parts.items()}
 
     what = "Each pass" if options.passes else "Forward plus both gradients"
     common.heading(f"{what}, {options.dtype}, in milliseconds", options)

@@ -41,12 +41,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         }
         times = timing.measure(runs, options.seconds / 2)
         rates = {name: times[name] / each.operations for name, each in sizes.items()}
-        for name, own in ratios.items():
-            own[layer.name] = rates[name] / rates["as listed"]
-        cells = (f"{own[layer.name]:.2f}" for own in ratios.values())
+        for name, by_layer in ratios.items():
+            by_layer[layer.name] = rates[name] / rates["as listed"]
+        cells = (f"{by_layer[layer.name]:.2f}" for by_layer in ratios.values())
         table.row(layer.name, *cells, *map(memory.megabytes, extra))
-    for name, own in ratios.items():
-        timing.summary(f"Time per operation at ten times the {name}", own, worst=max)
+    for name, by_layer in ratios.items():
+        timing.summary(f"Time per operation at ten times the {name}", by_layer, worst=max)
 
 
 if __name__ == "__main__":

@@ -30,7 +30,9 @@ class Extension:
             self.error = f"the {name} extension did not load ({error}); {remedy}"
             return
         by_platform = handlers(self._module).items()
-        targets = [(platform, *target) for platform, own in by_platform for target in own.items()]
+        targets = [
+            (platform, *target) for platform, named in by_platform for target in named.items()
+        ]
         # A handler that jaxlib refuses would stop the whole platform from starting.
         if compat.refuses_handler(name, targets[0][-1]):
             self.error = (

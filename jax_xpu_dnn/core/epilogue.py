@@ -131,15 +131,15 @@ def _dropout(step: Step, v: jax.Array, rate: jax.Array, *words: jax.Array) -> ja
 
 def apply(steps: Sequence[Step], v: jax.Array, operands: Sequence[jax.Array]) -> jax.Array:
     """Runs the chain on the accumulator `v`, in its type."""
-    for step, own in with_operands(steps, operands):
+    for step, taken in with_operands(steps, operands):
         if step.name == "dropout":
-            v = _dropout(step, v, *own)
+            v = _dropout(step, v, *taken)
             continue
-        own = [operand.astype(v.dtype) for operand in own]
+        taken = [operand.astype(v.dtype) for operand in taken]
         if step.quantized:
-            values, scale, zero_point, *others = own
-            own = [(values - zero_point) * scale, *others]
-        v = _FORMULAS[step.name][0](v, *own).astype(v.dtype)
+            values, scale, zero_point, *others = taken
+            taken = [(values - zero_point) * scale, *others]
+        v = _FORMULAS[step.name][0](v, *taken).astype(v.dtype)
     return v
 
 
