@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from benchmarks import calls, common, matmul, small
+from benchmarks import calls, common, compiling, matmul, small
 from benchmarks.layers import bf16, fused, int8, memory, scaling
 from benchmarks.layers import peers as layers
 from jax_xpu_dnn.backends import sycl
@@ -33,6 +33,7 @@ def main() -> None:
             print(f"\n{table.__module__} is left out: {skipped}")
     if not options.rows:
         calls.main([f"--seconds={options.seconds}"])
+        compiling.main([])
 
 
 if __name__ == "__main__":

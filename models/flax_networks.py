@@ -1,4 +1,4 @@
-"""ResNet-18 and MobileNetV2 in plain Flax, and their training step. Nothing here knows of us."""
+"""Two ResNets and MobileNetV2 in plain Flax, and their training step. Nothing here knows of us."""
 
 import functools
 
@@ -70,6 +70,35 @@ class ResNet18(nn.Module):
             x = ResidualBlock(features, 1 if stage == 1 else 2, name=f"block{stage}_0")(x, train)
             x = ResidualBlock(features, 1, name=f"block{stage}_1")(x, train)
         return nn.Dense(self.classes, name="classifier")(x.mean((1, 2)))
+
+
+class Bottleneck(nn.Module):
+    features: int
+    stride: int
+
+    @nn.compact
+    def __call__(self, x, train):
+        y = nn.relu(ConvNorm(self.features, 1)(x, train))
+        y = nn.relu(ConvNorm(self.features, 3, self.stride)(y, train))
+        y = ConvNorm(4 * self.features, 1)(y, train)
+        if x.shape != y.shape:
+            x = ConvNorm(4 * self.features, 1, self.stride)(x, train)
+        return nn.relu(x + y)
+
+
+class ResNet50(nn.Module):
+    """Takes `[N, H, W, 3]`."""
+
+    classes: int = 1000
+
+    @nn.compact
+    def __call__(self, x, train=False):
+        x = nn.relu(ConvNorm(RESNET_WIDTHS[0], 7, 2)(x, train))
+        x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+        for stage, (features, blocks) in enumerate(zip(RESNET_WIDTHS, (3, 4, 6, 3), strict=True)):
+            for block in range(blocks):
+                x = Bottleneck(features, 2 if stage and not block else 1)(x, train)
+        return nn.Dense(self.classes)(x.mean((1, 2)))
 
 
 class InvertedResidual(nn.Module):

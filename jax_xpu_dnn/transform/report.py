@@ -8,14 +8,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-from jax.extend import backend
 from jax.extend.core import JaxprEqn
 
 from jax_xpu_dnn.backends import selection
 from jax_xpu_dnn.core.call import Call
 from jax_xpu_dnn.core.types import Shape
-from jax_xpu_dnn.transform import static
 from jax_xpu_dnn.transform.calling.wrapper import Accelerated
 from jax_xpu_dnn.transform.graph.graph import aval, nested
 from jax_xpu_dnn.transform.nested import why_not_entered
@@ -62,20 +59,6 @@ class Report(list[Record]):
         return f"<table><thead>{row('th', _HEADINGS)}</thead><tbody>{body}</tbody></table>"
 
 
-def _target(arrays: Sequence[Any]) -> selection.Target:
-    """Where `jit` would run a program of these arguments."""
-    client, devices = backend.get_backend(), jax.sharding.get_abstract_mesh().size
-    for array in arrays:
-        sharding = None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
-        if sharding is not None:
-            devices = max(devices, sharding.num_devices)
-        if sharding is not None and isinstance(array, jax.Array):
-            client = next(iter(sharding.device_set)).client
-    # JAX calls CUDA, ROCm and oneAPI devices all "gpu", but lowers for them by their own names.
-    names = (name for name, known in backend.backends().items() if known is client)
-    return selection.Target(next(names, client.platform), max(devices, 1))
-
-
 def _record_of_lax(eqn: JaxprEqn, callers: Sequence[JaxprEqn]) -> Record:
     name, shapes = eqn.primitive.name, tuple(aval(x).shape for x in (*eqn.invars, *eqn.outvars))
     reasons = (*map(why_not_entered, callers), contractions.why_lax_keeps(eqn))
@@ -117,8 +100,7 @@ def explain(fn: Callable[..., Any]) -> Callable[..., Report]:
     accelerated = Accelerated(fn, {})
 
     def explained(*args: Any, **kwargs: Any) -> Report:
-        jaxpr, leaves = accelerated._jaxpr(args, kwargs)
-        target = _target([*filter(static.is_array, leaves)])
+        jaxpr, target = accelerated._jaxpr(args, kwargs)
         records = (_record(path, target) for eqn in jaxpr.eqns for path in nested(eqn))
         return Report(filter(None, records))
 

@@ -66,6 +66,22 @@ def test_a_gradient_is_rounded_once(uses):
         np.testing.assert_array_equal(actual[1], dw)
 
 
+def test_frozen_weights_need_no_wide_copy_in_either_pass():
+    x, w = map(jax.ShapeDtypeStruct, [(2, 384), (768, 384)], [np.float32, jnp.bfloat16])
+    for product in SPELLINGS.values():
+        gradient = jax.grad(lambda x, w, product=product: jnp.sum(product(x, w) ** 2))
+        assert wide_copies(xdnn.accelerate(gradient), x, w) == 0
+
+
+def test_tied_weights_are_two_uses():
+    def autoencoder(x, w):
+        wide = w.astype(x.dtype)
+        return jnp.tanh(x @ wide) @ wide.T
+
+    x, w = map(jax.ShapeDtypeStruct, [(2, 768), (768, 384)], [np.float32, jnp.bfloat16])
+    assert wide_copies(xdnn.accelerate(autoencoder), x, w) == 1
+
+
 @pytest.mark.parametrize(
     ("rows", "types"),
     [(2, "bfloat16 float32"), (2, "float16 bfloat16"), (64, "bfloat16 int8")],

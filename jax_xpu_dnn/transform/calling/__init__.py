@@ -6,7 +6,8 @@
 | `lifetime`  | Which wrappers share compiled programs, and when those are freed. |
 | `dispatch`  | Finds or makes the program for a call, and decides which numbers are static. |
 | `arguments` | One call's arguments as leaves, and which leaves are static. |
-| `program`   | One `jax.jit` of the rewritten function, for one set of static values. |
+| `placement` | The platform that a call will run on. |
+| `program`   | A `jax.jit` of the rewritten function, for one platform and set of static values. |
 | `results`   | What the function returns, on its way through `jax.jit`. |
 | `stages`    | The results of `.trace`, `.lower` and `.compile`. |
 | `nnx_state` | Flax nnx objects, which are updated in place. |

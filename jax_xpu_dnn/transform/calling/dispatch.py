@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-from jax_xpu_dnn.transform.calling import nnx_state
+from jax_xpu_dnn.transform.calling import nnx_state, placement
 from jax_xpu_dnn.transform.calling.arguments import Arguments, Roles, Signature, Tree, declare
 from jax_xpu_dnn.transform.calling.options import Options
 from jax_xpu_dnn.transform.calling.program import Function, Program, may_need_values
@@ -100,8 +100,9 @@ class Dispatcher:
             roles = roles.with_static(needed)
             key = _key(signature, roles, arguments)
         # A program for the stages serves calls too, though it flattens their arguments twice.
-        programs = self._programs
-        program = (not for_stages and programs.get((key, False))) or programs.get((key, True))
+        platform = placement.platform(arguments.leaves, self._options)
+        program = None if for_stages else self._programs.get((key, platform, False))
+        program = program or self._programs.get((key, platform, True))
         if not program or program.fingerprints != signature.fingerprints(arguments.leaves, roles):
             program = Program(
                 self.function, self._options, signature, roles, arguments, keeps_pytrees=for_stages
@@ -119,7 +120,7 @@ class Dispatcher:
 
     def _add(self, program: Program, arguments: Arguments) -> None:
         key = _key(program.signature, program.roles, arguments)
-        _remember(self._programs, (key, program.keeps_pytrees), program)
+        _remember(self._programs, (key, program.platform, program.keeps_pytrees), program)
         self._warn_of_churn(program, arguments)
         if self._on_new_program is not None:
             leaves = (arguments.leaves[i] for i in program.roles.static)
@@ -135,9 +136,9 @@ class Dispatcher:
         """
 
         def traced(numbers: set[int]) -> Program:
-            own = roles.with_static(numbers)
+            trial = roles.with_static(numbers)
             program = Program(
-                self.function, self._options, signature, own, arguments, keeps_pytrees=for_stages
+                self.function, self._options, signature, trial, arguments, keeps_pytrees=for_stages
             )
             program.trace(arguments)
             return program

@@ -80,6 +80,7 @@ class Options:
         )
         self.in_shardings = self.others.pop("in_shardings", None)
         self.out_shardings = self.others.pop("out_shardings", None)
+        self.shardings = jax.tree.leaves((self.in_shardings, self.out_shardings))
         leaves, structure = jax.tree.flatten(self.given)
         self.key = structure, tuple(leaves), self.static, self.donated
 
@@ -113,4 +114,4 @@ def leaf_shardings(shardings: Any, tree: Any, leaves: Sequence[Any]) -> list[Any
     for entry, branch in zip(entries, prefix.flatten_up_to(tree), strict=True):
         for leaf in jax.tree.leaves(branch):
             by_identity[id(leaf)].append(entry)
-    return [own.pop(0) if (own := by_identity[id(leaf)]) else None for leaf in leaves]
+    return [left.pop(0) if (left := by_identity[id(leaf)]) else None for leaf in leaves]

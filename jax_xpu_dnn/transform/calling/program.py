@@ -1,4 +1,4 @@
-"""One `jax.jit` of the rewritten function, for one signature and one set of static values.
+"""One `jax.jit` of the rewritten function, for one signature, platform and set of static values.
 
 `jax.jit` gets an argument as the list of its traced leaves, which spares it a second flattening.
 The stages of `.trace` and `.lower` show pytrees to users, so for them an argument without static
@@ -15,7 +15,7 @@ from typing import Any
 import jax
 
 from jax_xpu_dnn import compat
-from jax_xpu_dnn.transform.calling import contents, nnx_state
+from jax_xpu_dnn.transform.calling import contents, nnx_state, placement
 from jax_xpu_dnn.transform.calling.arguments import Arguments, Parameter, Roles, Signature, Tree
 from jax_xpu_dnn.transform.calling.options import Options, leaf_shardings
 from jax_xpu_dnn.transform.calling.results import Results, ResultsWithUpdates
@@ -79,6 +79,7 @@ class Program:
     ) -> None:
         self._function, self._options = function, options
         self.signature, self.roles = signature, roles
+        self.platform = placement.platform(arguments.leaves, options)
         self.fingerprints = signature.fingerprints(arguments.leaves, roles)
         self._static = {i: arguments.leaves[i] for i in roles.static}
 
@@ -106,8 +107,8 @@ class Program:
 
         self._shardings: dict[Parameter, Any] = {}
         if options.in_shardings is not None:
-            own = [x for x in self._positional if not x.is_carried]
-            self._shardings = dict(zip(own, options.argument_shardings(len(own)), strict=True))
+            given = [x for x in self._positional if not x.is_carried]
+            self._shardings = dict(zip(given, options.argument_shardings(len(given)), strict=True))
         kind = ResultsWithUpdates if self._with_objects else Results
         self.results = kind(options.out_shardings)
         self.jitted: Any = jax.jit(self._named(self._rewritten), **self._jit_options(arguments))
@@ -202,7 +203,7 @@ class Program:
             trace = compat.current_trace()
             return results
 
-        context = Context(jax.default_backend())
+        context = Context(self.platform)
         try:
             jaxpr = jax.make_jaxpr(self._named(flat))(*args, **kwargs)
             if any(x.weak_type and not x.shape for x in jaxpr.in_avals if hasattr(x, "weak_type")):

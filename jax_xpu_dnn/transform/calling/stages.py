@@ -30,8 +30,8 @@ def traced(program: Program, arguments: Arguments, carried: tuple[Any, ...]) -> 
 def _abstract(leaf: Any) -> Any:
     if isinstance(leaf, (jax.ShapeDtypeStruct, jax.core.ShapedArray, jax.Ref)):
         return leaf
-    own = jax.typeof(leaf)
-    return jax.ShapeDtypeStruct(own.shape, own.dtype, weak_type=own.weak_type)
+    aval = jax.typeof(leaf)
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
 
 
 class _Stage:

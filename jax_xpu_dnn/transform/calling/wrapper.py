@@ -10,7 +10,8 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import jax
 
-from jax_xpu_dnn.transform.calling import lifetime, stages
+from jax_xpu_dnn.backends.selection import Target
+from jax_xpu_dnn.transform.calling import lifetime, placement, stages
 from jax_xpu_dnn.transform.calling.arguments import Arguments
 from jax_xpu_dnn.transform.calling.options import Options, signature_of
 from jax_xpu_dnn.transform.calling.program import Program
@@ -62,12 +63,13 @@ class Accelerated(Generic[P, R]):
         """Frees the compiled programs, so that the next call traces the function again."""
         self._dispatcher.clear()
 
-    def _jaxpr(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
-        """The rewritten jaxpr, and the leaves of the arguments."""
-        return self._dispatcher.dispatch(
-            (self._carried + args, kwargs),
-            lambda program, arguments: (program.trace(arguments).jaxpr, arguments.leaves),
-        )
+    def _jaxpr(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Target]:
+        """The rewritten jaxpr, and what it would be compiled for."""
+
+        def use(program: Program, arguments: Arguments) -> tuple[Any, Target]:
+            return program.trace(arguments).jaxpr, placement.target(arguments.leaves, self._options)
+
+        return self._dispatcher.dispatch((self._carried + args, kwargs), use)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from jax_xpu_dnn import compat
@@ -27,10 +27,28 @@ _FEW_ROWS = 16
 _FEWEST_ELEMENTS = 1 << 18
 
 
+def _is_backward_product(forward: JaxprEqn | None, backward: JaxprEqn | None, var: Var) -> bool:
+    """Whether `backward` is what reverse mode writes for the other factor of `forward`.
+
+    That is the product of the result's cotangent with `var` itself, over the axes that `var` gave
+    the result.
+    """
+    if not (forward and backward and forward.primitive is backward.primitive is lax.dot_general_p):
+        return False
+    side = int(forward.invars[1] is var)
+    summed, batch = (pair[side] for pair in forward.params["dimension_numbers"])
+    kept = set(range(aval(var).ndim)) - {*summed, *batch}
+    return (
+        backward.invars[1] is var
+        and set(backward.params["dimension_numbers"][0][1]) == kept
+        and aval(backward.invars[0]).size == aval(forward.outvars[0]).size
+    )
+
+
 def _has_several_uses(graph: Graph, var: Var) -> bool:
-    """Those of a backward pass do not count: it has been differentiated already."""
-    uses = (user for user in graph.users(var) if not (user and compat.is_from_backward_pass(user)))
-    return len(list(itertools.islice(uses, 2))) > 1
+    """A product and its backward pass count as one: that has been differentiated already."""
+    users = graph.users(var)
+    return len(users) > 2 or (len(users) == 2 and not _is_backward_product(users[0], users[1], var))
 
 
 def _before_widening(graph: Graph, factor: Atom) -> tuple[Atom, axes.Move] | None:
@@ -44,9 +62,9 @@ def _before_widening(graph: Graph, factor: Atom) -> tuple[Atom, axes.Move] | Non
             is_half = narrow.dtype in (jnp.bfloat16, jnp.float16) and not is_shared
             is_exact = narrow.dtype in BYTE_TYPES or (is_half and wide.dtype == np.float32)
             return (eqn.invars[0], move) if is_exact and not narrow.weak_type else None
-        if (own := axes.of(eqn)) is None:
+        if (step := axes.of(eqn)) is None:
             break
-        move = axes.compose(own, move)
+        move = axes.compose(step, move)
     return None
 
 
