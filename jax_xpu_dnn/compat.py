@@ -71,6 +71,7 @@ _PARAMETERS_BY_GROUP = {
     "name": "name",
     "pvary": "axes",
     "reduce_precision": "exponent_bits mantissa_bits",
+    "reshard": "dst_sharding concrete_mesh",
     "round": "rounding_method",
     "reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or": "axes out_sharding",
     "reduce_window_sum reduce_window_max reduce_window_min": _WINDOW,

@@ -21,6 +21,7 @@ class Context:
     # False where every value must stay: under a checkpoint's policy, which chooses among them, and
     # in a JVP rule, whose tangents may meet only linear primitives.
     fuses: bool = True
+    in_jvp_rule: bool = False
     in_control_flow: bool = False  # Inside a loop or a branch.
     # By jaxpr and context, so that a nested program is rewritten once, however often it is called.
     rewritten_programs: dict[Any, Any] = dataclasses.field(default_factory=dict, compare=False)

@@ -21,10 +21,10 @@ from jax_xpu_dnn import compat
 from jax_xpu_dnn.backends import request
 from jax_xpu_dnn.transform import remat, static
 from jax_xpu_dnn.transform.context import Context, Pass
+from jax_xpu_dnn.transform.graph.derivative_rules import known_function
 from jax_xpu_dnn.transform.graph.evaluator import evaluate
 from jax_xpu_dnn.transform.graph.graph import Builder, Graph, distinct
 from jax_xpu_dnn.transform.passes import contractions
-from jax_xpu_dnn.transform.patterns import activations
 
 _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 _CONTROL_FLOW = ("scan", "while", "cond")
@@ -108,7 +108,9 @@ def _shard_map(passes: Pass, context: Context, eqn: JaxprEqn, *operands: Any) ->
 
 def _custom_call(passes: Pass, context: Context, eqn: JaxprEqn, *operands: Any) -> Any:
     is_jvp = eqn.primitive.name == "custom_jvp_call"
-    rule_context = dataclasses.replace(context, fuses=False) if is_jvp else context
+    rule_context = (
+        dataclasses.replace(context, fuses=False, in_jvp_rule=True) if is_jvp else context
+    )
     wrappers = (functools.partial(_function, passes, each) for each in (context, rule_context))
     return compat.bind_custom_call(eqn, operands, *wrappers)
 
@@ -126,7 +128,7 @@ def rewrite_programs(graph: Graph, context: Context, passes: Pass) -> Graph:
     builder, changed = Builder(graph), False
     for eqn in graph.eqns:
         name = eqn.primitive.name
-        is_custom = name in _CUSTOM_RULES and activations.known_function(eqn) is None
+        is_custom = name in _CUSTOM_RULES and known_function(eqn) is None
         if is_custom or compat.known_name(eqn) == "shard_map":
             bind = _custom_call if is_custom else _shard_map
             function = functools.partial(bind, passes, context, eqn)

@@ -47,28 +47,36 @@ def before_broadcasts(graph: Graph, operand: Atom, rank: int) -> tuple[Atom, Mov
     return operand, move
 
 
-def of(eqn: JaxprEqn) -> Move | None:
-    """The move that `eqn` is, if it is one."""
+def of_copy(eqn: JaxprEqn) -> Move | None:
+    """Where the axes go, if `eqn` is a move or a broadcast. A new axis may have any size."""
     name = compat.known_name(eqn)
     if name == "transpose":
         return tuple(map(int, eqn.params["permutation"]))
-    if name not in ("reshape", "squeeze", "broadcast_in_dim", "reduce_sum"):
-        return None
-    operand, result = aval(eqn.invars[0]), aval(eqn.outvars[0])
-    long_axes = [axis for axis, size in enumerate(operand.shape) if size != 1]
-    if (
-        [operand.shape[axis] for axis in long_axes] != [size for size in result.shape if size != 1]
-        or compat.is_partitioned(operand)
-        or compat.is_partitioned(result)
-        or (name == "reshape" and eqn.params["dimensions"] is not None)
-    ):
-        return None
     if name == "broadcast_in_dim":
         return _of_broadcast(eqn)
+    if name not in ("reshape", "squeeze", "reduce_sum") or not _keeps_long_axes(eqn):
+        return None
+    operand, result = aval(eqn.invars[0]), aval(eqn.outvars[0])
     if name != "reshape":
         return dropping(eqn.params["dimensions" if name == "squeeze" else "axes"], operand.ndim)
-    remaining = iter(long_axes)
-    return tuple(None if size == 1 else next(remaining) for size in result.shape)
+    if eqn.params["dimensions"] is not None:
+        return None
+    long_axes = (axis for axis, size in enumerate(operand.shape) if size != 1)
+    return tuple(None if size == 1 else next(long_axes) for size in result.shape)
+
+
+def _keeps_long_axes(eqn: JaxprEqn) -> bool:
+    before, after = (aval(atom).shape for atom in (eqn.invars[0], eqn.outvars[0]))
+    return [size for size in before if size != 1] == [size for size in after if size != 1]
+
+
+def of(eqn: JaxprEqn) -> Move | None:
+    """The move that `eqn` is, if it is one."""
+    move = of_copy(eqn)
+    if move is None or eqn.primitive.name == "transpose":
+        return move
+    is_partitioned = any(compat.is_partitioned(aval(x)) for x in (eqn.invars[0], eqn.outvars[0]))
+    return move if _keeps_long_axes(eqn) and not is_partitioned else None
 
 
 def apply(x: jax.Array, move: Move) -> jax.Array:

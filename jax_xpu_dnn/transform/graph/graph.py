@@ -5,8 +5,9 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +28,16 @@ ELEMENTWISE = frozenset(
 REDUCTIONS = frozenset(f"reduce_{name}" for name in ("sum", "prod", "max", "min", "and", "or"))
 
 _LONGEST_PATTERN = 8
-_KEEP_A_CONSTANT = ("broadcast_in_dim", "convert_element_type", "pvary")
+
+# What `Graph.scalar` computes. The last two are how `jnp.var` checks its degrees of freedom.
+_FOLDED: dict[str | None, Callable[..., float]] = {
+    "broadcast_in_dim": float,
+    "convert_element_type": float,
+    "pvary": float,
+    "reshard": float,
+    "sub": operator.sub,
+    "gt": operator.gt,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,12 +48,36 @@ class Graph:
     constants: dict[Var, Any]
     eqns: Sequence[JaxprEqn]
     outputs: Sequence[Atom]
+    traced_eqns: Sequence[JaxprEqn] = ()  # Until a pass changes the graph: the dead ones too.
 
     @classmethod
     def of(cls, jaxpr: Any) -> Graph:
         inputs = [Var(var.aval) for var in jaxpr.invars]
         builder = Builder(cls(inputs, {}, [], []))
-        return builder.finish(builder.inline(jaxpr, inputs))
+        graph = builder.finish(builder.inline(jaxpr, inputs))
+        return dataclasses.replace(graph, traced_eqns=builder._eqns)
+
+    @functools.cached_property
+    def with_dead_code(self) -> Graph:
+        """The graph as it was traced. Its live equations are the very same objects."""
+        return Graph(self.inputs, self.constants, self.traced_eqns or self.eqns, self.outputs)
+
+    @functools.cached_property
+    def cache(self) -> dict[Hashable, Any]:
+        """For what other modules derive from the graph, which never changes."""
+        return {}
+
+    @functools.cached_property
+    def _positions(self) -> dict[int, int]:
+        return {id(eqn): index for index, eqn in enumerate(self.eqns)}
+
+    def position(self, eqn: JaxprEqn | None) -> int:
+        """None stands for the graph's caller, who comes last."""
+        return len(self.eqns) if eqn is None else self._positions[id(eqn)]
+
+    def defined_at(self, atom: Atom) -> int:
+        """The position of its producer, or -1."""
+        return -1 if (eqn := self.producer(atom)) is None else self.position(eqn)
 
     @functools.cached_property
     def _producers(self) -> dict[Var, JaxprEqn]:
@@ -104,12 +138,13 @@ class Graph:
     @functools.cached_property
     def _scalars(self) -> dict[Var, float]:
         known: dict[Var, float] = {}
-        for eqn in (eqn for eqn in self.eqns if compat.known_name(eqn) in _KEEP_A_CONSTANT):
-            dtype = aval(eqn.outvars[0]).dtype
-            value = _scalar(known, eqn.invars[0]) if jnp.issubdtype(dtype, np.floating) else None
-            if value is not None:
+        for eqn in (eqn for eqn in self.eqns if eqn.primitive.name in _FOLDED):
+            dtype, values = aval(eqn.outvars[0]).dtype, [_scalar(known, x) for x in eqn.invars]
+            if None in values or not (dtype == np.bool_ or jnp.issubdtype(dtype, np.floating)):
+                continue
+            if fold := _FOLDED.get(compat.known_name(eqn)):
                 with np.errstate(over="ignore"):
-                    known[eqn.outvars[0]] = float(np.asarray(value).astype(dtype))
+                    known[eqn.outvars[0]] = float(np.asarray(fold(*values)).astype(dtype))
         return known
 
     def scalar(self, atom: Atom) -> float | None:
@@ -209,18 +244,32 @@ class Builder:
         return Graph(self._source.inputs, self._constants, self._eqns, []).computing(outputs)
 
 
-# For the id of an equation, the function that takes its place and that function's operands.
-Replacements = dict[int, tuple[Callable[..., jax.Array], Sequence[Atom]]]
+class Replacement(NamedTuple):
+    """From the place of `eqn` on, `function(*operands)` stands for `results`.
+
+    Those are the equation's, unless they are given: any values that are not defined before it, or
+    new variables that later replacements take as operands. Equations that are still in use stay.
+    """
+
+    eqn: JaxprEqn
+    function: Callable[..., Any]
+    operands: Sequence[Atom]
+    results: Sequence[Var] | None = None
 
 
-def rebuild(graph: Graph, replacements: Replacements) -> Graph:
+def rebuild(graph: Graph, replacements: Sequence[Replacement]) -> Graph:
+    """Replacements that share a place are made in their order."""
     if not replacements:
         return graph
-    builder = Builder(graph)
+    builder, by_place = Builder(graph), collections.defaultdict(list)
+    for replacement in replacements:
+        by_place[id(replacement.eqn)].append(replacement)
     for eqn in graph.eqns:
-        if id(eqn) in replacements:
-            builder.replace(eqn, *replacements[id(eqn)])
-        else:
+        replaced: set[Var] = set()
+        for _, function, operands, results in by_place.get(id(eqn), ()):
+            builder.substitute(results or eqn.outvars, builder.emit(eqn, function, operands))
+            replaced.update(results or eqn.outvars)
+        if replaced.isdisjoint(eqn.outvars):
             builder.keep(eqn)
     return builder.finish()
 

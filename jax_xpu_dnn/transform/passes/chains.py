@@ -90,12 +90,20 @@ def _same_place(before: Any, after: Any) -> bool:
     )
 
 
+def _is_private(graph: Graph, source: Var, eqns: Sequence[JaxprEqn]) -> bool:
+    """Whether only these equations use their source, and the values between them."""
+    inside = set(map(id, eqns))
+    between = [source, *(eqn.outvars[0] for eqn in eqns[:-1])]
+    return all(id(user) in inside for var in between for user in graph.users(var))
+
+
 def _with_step(graph: Graph, chain: Chain) -> Chain | None:
     value = chain.result
-    if match := activations.find(graph, value):
+    if (found := activations.find(graph, value)) and _is_private(graph, value, found[1]):
+        activation, eqns = found
         scalar = (None,) * chain.contraction_type.ndim
-        alpha = [] if match.alpha is None else [Operand(match.alpha, scalar)]
-        return chain.then(match.eqns[::-1], match.name, *alpha)
+        alpha = [] if activation.alpha is None else [Operand(activation.alpha, scalar)]
+        return chain.then(eqns, activation.name, *alpha)
     eqn = _only_user(graph, value)
     if eqn is None or not eqn.outvars:
         return None

@@ -14,7 +14,7 @@ from jax_xpu_dnn.core.problem import Problem
 from jax_xpu_dnn.core.types import FLOAT_TYPES, Shape
 from jax_xpu_dnn.transform.context import Context
 from jax_xpu_dnn.transform.graph import axes
-from jax_xpu_dnn.transform.graph.graph import Graph, Replacements, rebuild
+from jax_xpu_dnn.transform.graph.graph import Graph, Replacement, rebuild
 from jax_xpu_dnn.transform.passes import as_written, chains
 from jax_xpu_dnn.transform.passes.chains import Chain
 from jax_xpu_dnn.transform.passes.contractions import call_of
@@ -55,7 +55,7 @@ def _run(platform: str, chain: Chain, call: Call, *values: jax.Array) -> jax.Arr
 def fuse(graph: Graph, context: Context) -> Graph:
     """Without `context.fuses`, it only folds transposes into the results of matmuls."""
     taken: set[int] = set()
-    replacements: Replacements = {}
+    replacements = []
     # Backwards, so that the sum of two contractions goes to the later one, which reads the other.
     for eqn in reversed(graph.eqns):
         call = call_of(eqn)
@@ -67,5 +67,5 @@ def fuse(graph: Graph, context: Context) -> Graph:
             taken.update(map(id, chain.eqns))
             # The call stands where its last equation stood, so that all its operands exist.
             run = functools.partial(_run, context.platform, chain, call)
-            replacements[id(chain.eqns[-1])] = run, [*eqn.invars, *chain.sources]
+            replacements.append(Replacement(chain.eqns[-1], run, [*eqn.invars, *chain.sources]))
     return rebuild(graph, replacements)

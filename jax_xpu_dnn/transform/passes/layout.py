@@ -21,9 +21,9 @@ from jax_xpu_dnn import compat, primitives
 from jax_xpu_dnn.core.call import Call
 from jax_xpu_dnn.transform.context import Context
 from jax_xpu_dnn.transform.graph import axes, evaluator
+from jax_xpu_dnn.transform.graph.derivative_rules import known_function
 from jax_xpu_dnn.transform.graph.graph import ELEMENTWISE, REDUCTIONS, Atom, Builder, Graph, aval
 from jax_xpu_dnn.transform.passes.contractions import call_of
-from jax_xpu_dnn.transform.patterns import activations
 
 # The parameter that names the axis along which a primitive works.
 _ONE_AXIS = {"concatenate": "dimension", "split": "axis"}
@@ -144,7 +144,7 @@ def _in_image_layout(writer: _Writer, eqn: JaxprEqn, views: Sequence[_View]) -> 
     if name in REDUCTIONS:
         is_plain = not any(map(compat.is_partitioned, (aval(eqn.invars[0]), result)))
         return [_reduce(writer, eqn, views[0])] if is_plain else None
-    function = activations.known_function(eqn)
+    function = known_function(eqn)
     is_elementwise = name in ELEMENTWISE or function is not None
     for image, atom in images:
         if aval(atom).ndim == 0 or (is_elementwise and aval(atom).shape != result.shape):

@@ -20,7 +20,7 @@ from jax_xpu_dnn.core.call import Call
 from jax_xpu_dnn.operations.elementwise import Elementwise
 from jax_xpu_dnn.transform.context import Context
 from jax_xpu_dnn.transform.graph import axes
-from jax_xpu_dnn.transform.graph.graph import Graph, Replacements, aval, rebuild
+from jax_xpu_dnn.transform.graph.graph import Graph, Replacement, aval, rebuild
 from jax_xpu_dnn.transform.passes import chains
 from jax_xpu_dnn.transform.passes.chains import Chain
 from jax_xpu_dnn.transform.passes.contractions import DROP_INS, call_of
@@ -69,7 +69,7 @@ def take_over(graph: Graph, context: Context) -> Graph:
         return graph
     # Their gradients compare the result with an operand, which XLA may round otherwise than we do.
     taken = {id(eqn) for eqn in forward.eqns if eqn.primitive.name in ("max", "min")}
-    replacements: Replacements = {}
+    replacements = []
     for eqn in reversed(forward.eqns):
         call = call_of(eqn)
         if call and _is_large_layer(eqn, call) and (start := _centred(forward, eqn)):
@@ -78,5 +78,7 @@ def take_over(graph: Graph, context: Context) -> Graph:
             if len(chain.steps) > 1:
                 taken.update(map(id, chain.eqns))
                 run = functools.partial(_run, chain, call)
-                replacements[id(chain.eqns[-1])] = run, [eqn.outvars[0], *chain.sources]
+                replacements.append(
+                    Replacement(chain.eqns[-1], run, [eqn.outvars[0], *chain.sources])
+                )
     return rebuild(graph, replacements)

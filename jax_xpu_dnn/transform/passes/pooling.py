@@ -21,7 +21,7 @@ from jax.extend.core import JaxprEqn
 from jax_xpu_dnn import compat
 from jax_xpu_dnn.core.types import Shape, accumulator_type
 from jax_xpu_dnn.transform.context import Context
-from jax_xpu_dnn.transform.graph.graph import Graph, Replacements, aval, rebuild
+from jax_xpu_dnn.transform.graph.graph import Graph, Replacement, aval, rebuild
 
 _PRIMITIVES = ("reduce_window_max", "reduce_window_min", "select_and_scatter_add")
 
@@ -221,9 +221,9 @@ def _pool_of(eqn: JaxprEqn) -> _Pool | None:
 def replace(graph: Graph, context: Context) -> Graph:
     if context.platform != "cpu":
         return graph
-    replacements: Replacements = {}
+    replacements = []
     for eqn in graph.eqns:
         if pool := _pool_of(eqn):
             function = _gradient if eqn.primitive.name == "select_and_scatter_add" else _extreme
-            replacements[id(eqn)] = functools.partial(function, pool), eqn.invars
+            replacements.append(Replacement(eqn, functools.partial(function, pool), eqn.invars))
     return rebuild(graph, replacements)

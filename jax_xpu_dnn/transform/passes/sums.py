@@ -22,7 +22,7 @@ from jax.extend.core import JaxprEqn
 from jax_xpu_dnn import compat
 from jax_xpu_dnn.transform.context import Context
 from jax_xpu_dnn.transform.graph import axes
-from jax_xpu_dnn.transform.graph.graph import Atom, Graph, Replacements, aval, rebuild
+from jax_xpu_dnn.transform.graph.graph import Atom, Graph, Replacement, aval, rebuild
 
 _WIDE_TYPES = (np.dtype(np.float32), np.dtype(np.float64))
 
@@ -140,7 +140,7 @@ def _is_gradient_sum(eqn: JaxprEqn) -> bool:
 def simplify(graph: Graph, context: Context) -> Graph:
     if context.platform != "cpu":
         return graph
-    replacements: Replacements = {}
+    replacements = []
     for eqn in graph.eqns:
         if not _is_gradient_sum(eqn) or (factorized := _factorize(graph, eqn)) is None:
             continue
@@ -148,5 +148,7 @@ def simplify(graph: Graph, context: Context) -> Graph:
         sources = [statistic.source for statistic in terms.statistics]
         if any(aval(source).ndim for source in sources):
             operands = [*terms.arrays, *sources]
-            replacements[id(eqn)] = functools.partial(_sum, eqn, terms, inner), operands
+            replacements.append(
+                Replacement(eqn, functools.partial(_sum, eqn, terms, inner), operands)
+            )
     return rebuild(graph, replacements)

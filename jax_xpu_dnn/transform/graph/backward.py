@@ -1,0 +1,174 @@
+"""Finds the backward pass of some equations in a program that JAX has already differentiated.
+
+The equations are differentiated once more, on their own, and the outcome is looked up in the graph
+with the cotangent as the only unknown. What is found therefore *is* their VJP, whoever wrote it.
+Where a `stop_gradient` or a custom rule has changed the backward pass, nothing is found.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, Var
+
+from jax_xpu_dnn.transform.graph.evaluator import evaluate
+from jax_xpu_dnn.transform.graph.graph import Atom, Graph, aval, variables
+from jax_xpu_dnn.transform.graph.numbering import (
+    Lookup,
+    Numbering,
+    addends,
+    is_partial_sum,
+    operation,
+)
+
+# The search starts from forward values with few users. A weight that a thousand layers share would
+# make each of them try the cotangents of all the others.
+_MOST_USERS = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Cotangent:
+    """That of one input: either `value` itself, or those of its addends that are the `parts`."""
+
+    input: int
+    value: Var
+    parts: tuple[Var, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Backward:
+    seed: Atom  # The cotangent of the forward result.
+    cotangents: list[Cotangent]  # None for an input that was not differentiated.
+    eqns: list[JaxprEqn]  # All that compute them from the seed and the forward values.
+
+
+def _structure(eqns: Sequence[JaxprEqn], inputs: Sequence[Var]) -> Hashable:
+    """Equal for equations that differ only in the names of their values."""
+    names = {var: index for index, var in enumerate([*inputs, *(eqn.outvars[0] for eqn in eqns)])}
+
+    def name(atom: Atom) -> Hashable:
+        return names[atom] if isinstance(atom, Var) else (repr(atom.val), aval(atom))
+
+    steps = ((operation(eqn), eqn.ctx, *map(name, eqn.invars)) for eqn in eqns)
+    return *map(aval, inputs), *steps
+
+
+def _traced_vjp(eqns: Sequence[JaxprEqn], inputs: Sequence[Var], others: Sequence[Var]) -> Graph:
+    """From the inputs, the other operands and the seed, to the inputs' cotangents."""
+    forward = Graph([*others, *inputs], {}, eqns, eqns[-1].outvars)
+
+    def pull_back(inputs: list[Any], others: list[Any], seed: Any) -> Any:
+        return jax.vjp(functools.partial(evaluate, forward, *others), *inputs)[1]((seed,))
+
+    types = [*map(aval, inputs)], [*map(aval, others)], aval(eqns[-1].outvars[0])
+    with eqns[-1].ctx.manager:
+        return Graph.of(jax.make_jaxpr(pull_back)(*types))
+
+
+class Finder:
+    """Searches one graph. Layers of one structure and type share their traced VJP."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._vjps: dict[Hashable, Graph] = {}
+
+    @functools.cached_property
+    def _numbering(self) -> Numbering:
+        return Numbering(self._graph)
+
+    def find(self, eqns: Sequence[JaxprEqn], inputs: Sequence[Var]) -> list[Backward]:
+        """One for each seed. The last of `eqns` gives the forward result."""
+        inner = {eqn.outvars[0] for eqn in eqns}
+        if len(set(inputs) - inner) < len(inputs):
+            return []  # A value with two roles has one cotangent, which cannot be shared out.
+        operands = dict.fromkeys(var for eqn in eqns for var in variables(eqn.invars))
+        others = [var for var in operands if var not in inner and var not in inputs]
+        key = len(inputs), _structure(eqns, [*inputs, *others])
+        if key not in self._vjps:
+            self._vjps[key] = _traced_vjp(eqns, inputs, others)
+        vjp, known = self._vjps[key], [*inputs, *others]
+        seeds = self._seeds(vjp, self._numbering.look_up(vjp, [*known, None]))
+        found = (self._with_seed(vjp, known, seed, eqns[-1]) for seed in dict.fromkeys(seeds))
+        return list(filter(None, found))
+
+    def _seeds(self, vjp: Graph, forward: Lookup) -> Iterator[Var]:
+        """Candidates: where the VJP combines a forward value with something that follows from the
+        seed, each like user of that value in the graph leads back to one."""
+        graph, seed = self._graph, vjp.inputs[-1]
+        # From a value back to the seed: each equation on the way, and which operand to follow.
+        paths: dict[Atom, tuple[tuple[JaxprEqn, int], ...]] = {seed: ()}
+        for eqn in vjp.eqns:
+            linear = [i for i, x in enumerate(eqn.invars) if isinstance(x, Var) and x in paths]
+            if not linear or eqn.primitive.name == "add_any":
+                continue
+            path = paths[eqn.outvars[0]] = ((eqn, linear[0]), *paths[eqn.invars[linear[0]]])
+            numbers = [forward(x) for x in eqn.invars if vjp.scalar(x) is None]
+            for number in (number for number in numbers if number is not None):
+                copies = self._numbering.values.get(number, [])[:_MOST_USERS]
+                for user in (user for x in copies for user in graph.users(x)[:_MOST_USERS]):
+                    start = self._follow(user, path)
+                    if isinstance(start, Var) and aval(start).shape == aval(seed).shape:
+                        yield start
+
+    def _follow(self, eqn: JaxprEqn | None, path: Sequence[tuple[JaxprEqn, int]]) -> Atom | None:
+        atom = None
+        for model, index in path:
+            if eqn is None or eqn.primitive is not model.primitive or index >= len(eqn.invars):
+                return None
+            atom = eqn.invars[index]
+            eqn = self._graph.producer(atom)
+        return atom
+
+    def _with_seed(
+        self, vjp: Graph, known: Sequence[Var], seed: Var, root: JaxprEqn
+    ) -> Backward | None:
+        graph, written = self._graph, self._graph.with_dead_code
+        if aval(seed).dtype != aval(root.outvars[0]).dtype:
+            return None
+        lookup = self._numbering.look_up(vjp, [*known, seed])
+        # One call will compute them all, so none may be needed before its operands exist.
+        start = max(written.position(eqn) for eqn in (root, graph.producer(seed) or root))
+        cotangents = [
+            found
+            for index, output in enumerate(vjp.outputs)
+            if vjp.scalar(output) is None
+            for found in self._cotangents(index, [*map(lookup, addends(vjp, output))])
+            if all(written.defined_at(x) > start for x in (found.value, *found.parts))
+        ]
+        needed = vjp.computing([vjp.outputs[found.input] for found in cotangents])
+        operands = {var for eqn in needed.eqns for var in variables(eqn.invars)}
+        if operands.isdisjoint(vjp.inputs[: len(vjp.outputs)]):
+            return None  # Only sums of the seed, such as a bias's gradient.
+        numbers = {lookup(var) for eqn in needed.eqns for var in eqn.outvars}
+        numbers -= {self._numbering.of(var) for var in (*known, seed)}
+        eqns: dict[int, JaxprEqn] = {}
+        pending = [(found.value, True) for found in cotangents]
+        while pending:
+            var, is_result = pending.pop()
+            is_part = is_result or is_partial_sum(graph, var) or self._numbering.of(var) in numbers
+            if is_part and (eqn := graph.producer(var)) and id(eqn) not in eqns:
+                eqns[id(eqn)] = eqn
+                pending += [(operand, False) for operand in variables(eqn.invars)]
+        return Backward(seed, cotangents, list(eqns.values()))
+
+    def _cotangents(self, index: int, wanted: list[int | None]) -> Iterator[Cotangent]:
+        """The values that are the sum of these addends, or have them among theirs."""
+        numbering, numbers = self._numbering, [number for number in wanted if number is not None]
+        if len(numbers) < len(wanted):
+            return
+        if len(numbers) == 1:
+            yield from (Cotangent(index, var) for var in numbering.values.get(numbers[0], ()))
+            return
+        for total in min((numbering.sums.get(number, []) for number in numbers), key=len):
+            missing, parts = collections.Counter(numbers), []
+            for addend in variables(addends(self._graph, total)):
+                if missing[numbering.of(addend)] > 0:
+                    missing[numbering.of(addend)] -= 1
+                    parts.append(addend)
+            if len(parts) == len(numbers):
+                yield Cotangent(index, total, tuple(parts))
