@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_xpu_dnn.api import lax_forms
+from jax_xpu_dnn.api import lax_calls
 
 
 def dot_general(
@@ -26,7 +26,7 @@ def dot_general(
     With a `reduction_order`, which lax takes from jax 0.12, it is lax's own.
     """
     order = {} if reduction_order is None else {"reduction_order": reduction_order}
-    return lax_forms.multiply(
+    return lax_calls.multiply(
         lhs,
         rhs,
         dimension_numbers,
@@ -52,7 +52,7 @@ def conv_general_dilated(
     out_sharding: Any = None,
 ) -> jax.Array:
     """`jax.lax.conv_general_dilated` on our kernels."""
-    return lax_forms.convolve(
+    return lax_calls.convolve(
         lhs,
         rhs,
         window_strides,
@@ -87,7 +87,7 @@ def conv_transpose(
     In the default layout the kernel is `[*K, C / groups, O]`, or, with `transpose_kernel`,
     `[*K, O / groups, C]`.
     """
-    return lax_forms.convolve_transposed(
+    return lax_calls.convolve_transposed(
         lhs,
         rhs,
         strides,

@@ -11,25 +11,28 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_xpu_dnn.api import lax_forms
+from jax_xpu_dnn.api import lax_calls
 from jax_xpu_dnn.api.chain import PostOps
-from jax_xpu_dnn.api.lax_forms import Tail
+from jax_xpu_dnn.api.layer_epilogue import LayerEpilogue
 from jax_xpu_dnn.core import arguments
 from jax_xpu_dnn.core.types import Shape
+from jax_xpu_dnn.operations.convolution import dilated_extent
 
 Product = Callable[..., jax.Array]
 
 _OURS: dict[str, Product] = {
-    "conv_general_dilated": lax_forms.convolve,
-    "dot_general": lax_forms.multiply,
+    "conv_general_dilated": lax_calls.convolve,
+    "dot_general": lax_calls.multiply,
 }
 
 
-def _tail(bias: jax.Array | None, post_ops: PostOps | None, batch_shape: Shape = ()) -> Tail:
+def _epilogue(
+    bias: jax.Array | None, post_ops: PostOps | None, batch_shape: Shape = ()
+) -> LayerEpilogue:
     if not isinstance(post_ops, (list, tuple)):
         post_ops = () if post_ops is None else (post_ops,)  # type: ignore[assignment]
     ops = tuple(post_ops)  # type: ignore[arg-type]
-    return Tail(bias, ops, batch_shape if ops and len(batch_shape) > 1 else None)
+    return LayerEpilogue(bias, ops, batch_shape if ops and len(batch_shape) > 1 else None)
 
 
 def batch_shape(layer: Any, inputs: jax.Array) -> Shape:
@@ -66,7 +69,9 @@ class WithoutBias:
         batch_shape: Shape = (),
     ) -> None:
         self._layer, self._hook, self._promote = layer, hook, promote
-        self._make_tail = functools.partial(_tail, post_ops=post_ops, batch_shape=batch_shape)
+        self._make_epilogue = functools.partial(
+            _epilogue, post_ops=post_ops, batch_shape=batch_shape
+        )
 
     def __getattr__(self, name: str) -> Any:
         return self._product if name == self._hook else getattr(self._layer, name)
@@ -75,15 +80,15 @@ class WithoutBias:
         # linen passes three arguments, and nnx a tuple of them.
         inputs, kernel, _ = arrays[0] if len(arrays) == 1 else arrays
         inputs, kernel, bias = self._promote(inputs, kernel)
-        self._tail = self._make_tail(bias)
+        self._epilogue = self._make_epilogue(bias)
         return inputs, kernel, None
 
     def _product(self, *args: Any, **kwargs: Any) -> jax.Array:
         make_hook = getattr(self._layer, f"{self._hook}_cls", None)
         hook = getattr(self._layer, self._hook) if make_hook is None else make_hook()
         if hook is None or hook is getattr(lax, self._hook):
-            return _OURS[self._hook](*args, tail=self._tail, **kwargs)
-        return self._tail.apply(hook(*args, **kwargs))
+            return _OURS[self._hook](*args, epilogue=self._epilogue, **kwargs)
+        return self._epilogue.apply(hook(*args, **kwargs))
 
 
 def transposed_kernel_shape(
@@ -142,9 +147,9 @@ def conv_transpose(
     if isinstance(padding, str):
         padding = arguments.choice("padding", padding, ("same", "valid", "circular"))
     if padding == "circular":
-        extents = tuple(d * (k - 1) + 1 for k, d in zip(size, dilation, strict=True))
+        extents = dilated_extent(size, dilation)
         x, padding = _wrap_around(x, extents, strides, bool(layer.transpose_kernel))
-    y = lax_forms.convolve_transposed(
+    y = lax_calls.convolve_transposed(
         x,
         kernel,
         strides,
@@ -154,6 +159,6 @@ def conv_transpose(
         feature_group_count=layer.feature_group_count,
         precision=layer.precision,
         preferred_element_type=layer.preferred_element_type,
-        tail=_tail(bias, post_ops, batch),
+        epilogue=_epilogue(bias, post_ops, batch),
     )
     return y.reshape(*batch, *y.shape[1:])

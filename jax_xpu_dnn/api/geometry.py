@@ -10,7 +10,7 @@ import jax
 
 from jax_xpu_dnn.core import arguments
 from jax_xpu_dnn.core.types import Shape
-from jax_xpu_dnn.operations.convolution import Convolution, Pass
+from jax_xpu_dnn.operations.convolution import Convolution, Pass, dilated_extent
 
 PerAxis = int | Sequence[int]
 Padding = str | int | Sequence[int | Sequence[int]]
@@ -128,8 +128,7 @@ def describe(
     pads = ["same"] * rank if same else _pairs(0 if isinstance(padding, str) else padding, rank)
 
     sizes, lows = [], []
-    for axis in range(rank):
-        extent = dilations[axis] * (w[axis] - 1) + 1
+    for axis, extent in enumerate(dilated_extent(w[:rank], dilations)):
         size, low = (_deconvolved if transposed else _convolved)(
             x[axis + 1], extent, strides[axis], pads[axis]
         )

@@ -22,6 +22,11 @@ MAX_SPATIAL_AXES = 3
 MAX_REACH = 1 << 40
 
 
+def dilated_extent(kernel_size: Sequence[int], dilation: Sequence[int]) -> Shape:
+    """The size of a kernel with its taps `dilation` apart."""
+    return tuple(d * (k - 1) + 1 for k, d in zip(kernel_size, dilation, strict=True))
+
+
 class Pass(enum.Enum):
     """Which of a convolution's three arrays is computed from the other two."""
 
@@ -69,8 +74,7 @@ class Convolution(Contraction):
 
     @property
     def extent(self) -> Shape:
-        """The dilated kernel's size."""
-        return tuple(d * (k - 1) + 1 for k, d in zip(self.kernel_size, self.dilation, strict=True))
+        return dilated_extent(self.kernel_size, self.dilation)
 
     @property
     def reach(self) -> Shape:

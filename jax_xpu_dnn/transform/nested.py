@@ -118,9 +118,7 @@ def _custom_call(passes: Pass, context: Context, eqn: JaxprEqn, *operands: Any) 
 def _refuse_hidden_contractions(eqn: JaxprEqn) -> None:
     """A named backend runs every contraction or raises."""
     within = (inner for inner in distinct([eqn]) if inner is not eqn)
-    if any(inner.primitive.name in contractions.DROP_INS for inner in within) and (
-        reason := why_not_entered(eqn)
-    ):
+    if any(map(contractions.is_lax_contraction, within)) and (reason := why_not_entered(eqn)):
         request.require_fallback(reason)
 
 

@@ -88,7 +88,7 @@ def _record(path: Sequence[JaxprEqn], target: selection.Target) -> Record | None
     *callers, eqn = path
     if call := contractions.call_of(eqn):
         return _record_of_call(eqn, call, target)
-    return _record_of_lax(eqn, callers) if eqn.primitive.name in contractions.DROP_INS else None
+    return _record_of_lax(eqn, callers) if contractions.is_lax_contraction(eqn) else None
 
 
 def explain(fn: Callable[..., Any]) -> Callable[..., Report]:

@@ -11,6 +11,7 @@ from jax.extend.core import jaxprs_in_params, primitives
 
 import jax_xpu_dnn as xdnn
 from jax_xpu_dnn import compat
+from jax_xpu_dnn.api import from_lax
 from jax_xpu_dnn.transform import nested, rewrite
 from jax_xpu_dnn.transform.context import Context
 from jax_xpu_dnn.transform.graph.graph import Graph, aval
@@ -166,7 +167,7 @@ def test_an_equation_with_an_unknown_parameter_reaches_lax_unchanged(
     assert expected and _with_the_option(rewrite.run_passes(graph, context)) == expected
 
 
-@pytest.mark.parametrize("name", contractions.DROP_INS)
+@pytest.mark.parametrize("name", from_lax.CONTRACTIONS)
 def test_an_unknown_parameter_is_a_reason_only_if_it_is_set(training_step, name, native):
     unset = _replaced(_with_option(training_step, name, lambda _: None))
     assert name not in {eqn.primitive.name for eqn in unset.eqns}

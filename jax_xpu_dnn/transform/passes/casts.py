@@ -12,10 +12,9 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from jax_xpu_dnn import compat
-from jax_xpu_dnn.api import fusion
-from jax_xpu_dnn.core.factor import Factor
+from jax_xpu_dnn.api.from_lax import Equation, translate
 from jax_xpu_dnn.core.types import BYTE_TYPES, FLOAT_TYPES
-from jax_xpu_dnn.operations.matmul import Matmul, from_dimension_numbers
+from jax_xpu_dnn.operations.matmul import from_dimension_numbers
 from jax_xpu_dnn.transform.context import Context
 from jax_xpu_dnn.transform.graph import axes
 from jax_xpu_dnn.transform.graph.graph import Atom, Graph, aval
@@ -68,16 +67,9 @@ def _before_widening(graph: Graph, factor: Atom) -> tuple[Atom, axes.Move] | Non
     return None
 
 
-def _multiply(eqn: JaxprEqn, moves: Sequence[axes.Move], *sources: jax.Array) -> jax.Array:
+def _multiply(equation: Equation, moves: Sequence[axes.Move], *sources: jax.Array) -> jax.Array:
     lhs, rhs = map(axes.apply, sources, moves)
-    result: jax.Array = fusion.run(
-        from_dimension_numbers(eqn.params["dimension_numbers"], lhs.ndim, rhs.ndim),
-        Factor(lhs),
-        Factor(rhs),
-        out_dtype=aval(eqn.outvars[0]).dtype,
-        precision=eqn.params["precision"],
-    )
-    return result
+    return translate(equation, lhs, rhs)
 
 
 def see_through(
@@ -99,7 +91,7 @@ def see_through(
     ):
         return None
     side = int(lhs.size <= rhs.size)
-    problem: Matmul = from_dimension_numbers(eqn.params["dimension_numbers"], lhs.ndim, rhs.ndim)
+    problem = from_dimension_numbers(eqn.params["dimension_numbers"], lhs.ndim, rhs.ndim)
     # Mixed types are multiplied in f32, which would give up the instructions for 16 bits.
     has_few_rows = problem.multiply_adds(lhs.shape, rhs.shape) <= _FEW_ROWS * arrays[side].size
     found = _before_widening(graph, eqn.invars[side])
@@ -108,4 +100,4 @@ def see_through(
         return None
     sources, moves = list(eqn.invars), [axes.identity(lhs.ndim), axes.identity(rhs.ndim)]
     sources[side], moves[side] = found
-    return functools.partial(_multiply, eqn, moves), sources
+    return functools.partial(_multiply, Equation.of(eqn), tuple(moves)), sources

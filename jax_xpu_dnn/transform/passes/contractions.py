@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jax_xpu_dnn import compat, primitives
-from jax_xpu_dnn.api import drop_ins, lax_forms
+from jax_xpu_dnn.api import from_lax
 from jax_xpu_dnn.backends import request
 from jax_xpu_dnn.core.call import Call
 from jax_xpu_dnn.transform.context import Context
@@ -19,23 +19,18 @@ from jax_xpu_dnn.transform.graph.graph import Builder, Graph, aval, distinct
 from jax_xpu_dnn.transform.passes import as_written, casts
 from jax_xpu_dnn.transform.patterns import convolution_gradients
 
-DROP_INS: dict[str, Callable[..., jax.Array]] = {
-    "conv_general_dilated": drop_ins.conv_general_dilated,
-    "dot_general": drop_ins.dot_general,
-}
-
 
 def call_of(eqn: JaxprEqn) -> Call | None:
     """The call, if `eqn` binds one of our primitives."""
     return primitives.call_of(eqn.primitive, eqn.params)
 
 
+def is_lax_contraction(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name in from_lax.CONTRACTIONS
+
+
 def why_lax_keeps(eqn: JaxprEqn) -> str | None:
-    if unknown := compat.unknown_parameters(eqn):
-        settings = " and ".join(f"{name}={value!r}" for name, value in unknown.items())
-        return f"it has {settings}, which only lax knows how to honour"
-    lhs, rhs, result = map(aval, (*eqn.invars, *eqn.outvars))
-    return lax_forms.why_lax_keeps(lhs, rhs, result, **eqn.params)
+    return from_lax.why_lax_keeps(from_lax.Equation.of(eqn))
 
 
 def _with_type(wanted: Any, function: Callable[..., jax.Array], *operands: Any) -> jax.Array:
@@ -61,7 +56,7 @@ def _try_to_replace(builder: Builder, graph: Graph, eqn: JaxprEqn, context: Cont
     if reason := why_lax_keeps(eqn):
         request.require_fallback(reason)
         return False
-    plain = functools.partial(DROP_INS[eqn.primitive.name], **compat.set_parameters(eqn))
+    plain = functools.partial(from_lax.translate, from_lax.Equation.of(eqn))
     special = convolution_gradients.recognise(graph, eqn) or casts.see_through(graph, eqn, context)
     function, operands = special or (plain, eqn.invars)
     typed = functools.partial(_with_type, aval(eqn.outvars[0]), function)
@@ -76,7 +71,7 @@ def _try_to_replace(builder: Builder, graph: Graph, eqn: JaxprEqn, context: Cont
 def replace(graph: Graph, context: Context) -> Graph:
     builder, changed = Builder(graph), False
     for eqn in graph.eqns:
-        if eqn.primitive.name in DROP_INS and _try_to_replace(builder, graph, eqn, context):
+        if is_lax_contraction(eqn) and _try_to_replace(builder, graph, eqn, context):
             changed = True
         else:
             builder.keep(eqn)

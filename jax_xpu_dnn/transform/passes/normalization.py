@@ -23,12 +23,12 @@ from jax_xpu_dnn.transform.graph import axes
 from jax_xpu_dnn.transform.graph.graph import Graph, Replacement, aval, rebuild
 from jax_xpu_dnn.transform.passes import chains
 from jax_xpu_dnn.transform.passes.chains import Chain
-from jax_xpu_dnn.transform.passes.contractions import DROP_INS, call_of
+from jax_xpu_dnn.transform.passes.contractions import call_of, is_lax_contraction
 
 
 def _forward_part(graph: Graph) -> Graph | None:
     """What the forward contractions depend on, if the graph has backward ones too."""
-    contractions = [eqn for eqn in graph.eqns if call_of(eqn) or eqn.primitive.name in DROP_INS]
+    contractions = [eqn for eqn in graph.eqns if call_of(eqn) or is_lax_contraction(eqn)]
     forward = [eqn for eqn in contractions if not compat.is_from_backward_pass(eqn)]
     operands = [atom for eqn in forward for atom in eqn.invars]
     return graph.computing(operands) if len(forward) < len(contractions) else None

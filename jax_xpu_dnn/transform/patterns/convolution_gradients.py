@@ -15,65 +15,49 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from jax_xpu_dnn import compat
-from jax_xpu_dnn.api import fusion, lax_forms
+from jax_xpu_dnn.api import from_lax
+from jax_xpu_dnn.api.from_lax import Equation, activations_to_channels_last
 from jax_xpu_dnn.api.geometry import inverse, permuted
-from jax_xpu_dnn.core.factor import Factor
 from jax_xpu_dnn.core.types import FLOAT_TYPES, Shape
-from jax_xpu_dnn.operations.convolution import Convolution, Pass
+from jax_xpu_dnn.operations.convolution import Convolution, Pass, dilated_extent
 from jax_xpu_dnn.transform.graph.graph import Atom, Graph, aval
 
 # A result no longer than this on any axis may be a kernel, even one larger than its image.
 _USUAL_KERNEL = 7
 
 
-def _channels_last(spec: Sequence[int]) -> Shape:
-    """The permutation of an array with lax's `spec` to `[first, *spatial, second]`."""
-    return (spec[0], *spec[2:], spec[1])
-
-
-def _contract(eqn: JaxprEqn, problem: Convolution, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-    result: jax.Array = fusion.run(
-        problem,
-        Factor(lhs),
-        Factor(rhs),
-        out_dtype=aval(eqn.outvars[0]).dtype,
-        precision=eqn.params["precision"],
-    )
-    return result
-
-
-def _sizes(eqn: JaxprEqn) -> list[Shape]:
+def _sizes(equation: Equation) -> list[Shape]:
     """The spatial sizes of lhs, rhs and the result."""
-    arrays = zip((*eqn.invars, *eqn.outvars), eqn.params["dimension_numbers"], strict=True)
-    return [permuted(aval(atom).shape, spec[2:]) for atom, spec in arrays]
+    arrays = zip(equation.types, equation.params["dimension_numbers"], strict=True)
+    return [permuted(array.shape, spec[2:]) for array, spec in arrays]
 
 
-def _mirrored_padding(eqn: JaxprEqn, kernel: Shape, dilation: Shape) -> Shape:
+def _mirrored_padding(equation: Equation, kernel: Shape, dilation: Shape) -> Shape:
     """The low padding, seen from the other end of a kernel."""
-    per_axis = zip(kernel, dilation, eqn.params["padding"], strict=True)
-    return tuple(int((size - 1) * step - low) for size, step, (low, _) in per_axis)
+    per_axis = zip(dilated_extent(kernel, dilation), equation.params["padding"], strict=True)
+    return tuple(int(extent - 1 - low) for extent, (low, _) in per_axis)
 
 
-def _data_gradient(eqn: JaxprEqn, w_spec: Shape, dy: jax.Array, w: jax.Array) -> jax.Array:
+def _data_gradient(equation: Equation, w_spec: Shape, dy: jax.Array, w: jax.Array) -> jax.Array:
     """`w` is the kernel before it was flipped, and `w_spec` its axes."""
-    params = eqn.params
+    params = equation.params
     dy_spec, _, dx_spec = params["dimension_numbers"]
-    small, kernel, large = _sizes(eqn)
+    small, kernel, large = _sizes(equation)
     stride, dilation = params["lhs_dilation"], params["rhs_dilation"]
-    padding, groups = _mirrored_padding(eqn, kernel, dilation), params["feature_group_count"]
+    padding, groups = _mirrored_padding(equation, kernel, dilation), params["feature_group_count"]
     problem = Convolution(Pass.DATA, large, kernel, small, stride, dilation, padding, groups)
-    w = lax_forms.swap_channels(w.transpose(*w_spec[2:], w_spec[1], w_spec[0]), groups)
-    dx = _contract(eqn, problem, dy.transpose(_channels_last(dy_spec)), w)
-    return dx.transpose(inverse(_channels_last(dx_spec)))
+    w = from_lax.swap_channels(w.transpose(from_lax.kernel_to_channels_last(w_spec)), groups)
+    dx = equation.contract(problem, dy.transpose(activations_to_channels_last(dy_spec)), w)
+    return dx.transpose(inverse(activations_to_channels_last(dx_spec)))
 
 
-def _weight_gradient(eqn: JaxprEqn, x: jax.Array, dy: jax.Array) -> jax.Array:
+def _weight_gradient(equation: Equation, x: jax.Array, dy: jax.Array) -> jax.Array:
     """lax's batch axis holds the channels here, and its feature axis the batch."""
-    params = eqn.params
+    params = equation.params
     x_spec, dy_spec, dw_spec = params["dimension_numbers"]
     x = x.transpose(x_spec[1], *x_spec[2:], x_spec[0])
     dy = dy.transpose(dy_spec[1], *dy_spec[2:], dy_spec[0])
-    x_size, dy_size, kernel = _sizes(eqn)
+    x_size, dy_size, kernel = _sizes(equation)
     examples = params["feature_group_count"]  # Above 1 under `vmap`: a gradient for each.
     if examples > 1:
         x = jnp.moveaxis(x.reshape(examples, dy.shape[0], *x.shape[1:]), 0, -2)
@@ -88,13 +72,13 @@ def _weight_gradient(eqn: JaxprEqn, x: jax.Array, dy: jax.Array) -> jax.Array:
         problem = Convolution(
             Pass.WEIGHTS, x_size, kernel, dy_size, stride, dilation, padding, groups
         )
-        dw = _contract(eqn, problem, x, dy)
+        dw = equation.contract(problem, x, dy)
     else:  # As in a transposed convolution, whose input has the role of dy.
-        stride, padding = params["lhs_dilation"], _mirrored_padding(eqn, kernel, dilation)
+        stride, padding = params["lhs_dilation"], _mirrored_padding(equation, kernel, dilation)
         problem = Convolution(
             Pass.WEIGHTS, dy_size, kernel, x_size, stride, dilation, padding, groups
         )
-        dw = lax_forms.transposed_kernel(_contract(eqn, problem, dy, x), groups)
+        dw = from_lax.transposed_kernel(equation.contract(problem, dy, x), groups)
     return dw.transpose(inverse((*dw_spec[2:], dw_spec[0], dw_spec[1])))
 
 
@@ -102,10 +86,10 @@ def _all_ones(steps: Sequence[int]) -> bool:
     return all(step == 1 for step in steps)
 
 
-def _is_weight_gradient(eqn: JaxprEqn) -> bool:
-    params = eqn.params
+def _is_weight_gradient(equation: Equation) -> bool:
+    params = equation.params
     batch_axis, feature_axis = params["dimension_numbers"].lhs_spec[:2]
-    _, window, result = _sizes(eqn)
+    _, window, result = _sizes(equation)
     return (
         (feature_axis < batch_axis or params["batch_group_count"] > 1)
         and (math.prod(result) <= math.prod(window) or max(result) <= _USUAL_KERNEL)
@@ -136,22 +120,23 @@ def recognise(
     """A function and its operands that compute `eqn` as a backward pass, if it looks like one."""
     if eqn.primitive.name != "conv_general_dilated":
         return None
-    params = eqn.params
-    lhs, rhs, result = arrays = list(map(aval, (*eqn.invars, *eqn.outvars)))
+    params, equation = eqn.params, Equation.of(eqn)
+    lhs, rhs, result = arrays = equation.types
     if (
         not lhs.dtype == rhs.dtype == result.dtype
         or result.dtype not in FLOAT_TYPES
         or any(0 in array.shape for array in arrays)
-        or any(jax.export.is_symbolic_dim(n) for size in _sizes(eqn) for n in size)
+        or any(jax.export.is_symbolic_dim(n) for size in _sizes(equation) for n in size)
     ):
         return None
-    if _is_weight_gradient(eqn):
+    if _is_weight_gradient(equation):
         # Merging the examples' axis into the channels has no rule for an explicit sharding.
         if params["feature_group_count"] > 1 and compat.is_partitioned(lhs):
             return None
-        return functools.partial(_weight_gradient, eqn), eqn.invars
+        return functools.partial(_weight_gradient, equation), eqn.invars
     if _all_ones(params["window_strides"]) and params["batch_group_count"] == 1:
         source = _before_flip(graph, eqn.invars[1], params["dimension_numbers"].rhs_spec)
         if source is not None:
-            return functools.partial(_data_gradient, eqn, source[1]), [eqn.invars[0], source[0]]
+            kernel, spec = source
+            return functools.partial(_data_gradient, equation, spec), [eqn.invars[0], kernel]
     return None
