@@ -43,28 +43,40 @@ T checked(ffi::ErrorOr<T> value) {
   return *value;
 }
 
-Attribute read_attribute(const ffi::Dictionary& all, const ffi::Dictionary::Iterator& entry) {
-  if (all.isa<bool>(entry)) return checked(all.get<bool>(*entry));
-  if (all.isa<std::string_view>(entry)) return checked(all.get<std::string_view>(*entry));
-  if (all.isa<std::int64_t>(entry)) return checked(all.get<std::int64_t>(*entry));
-  if (all.isa<float>(entry)) return checked(all.get<float>(*entry));
-  const auto list = all.get<ffi::Span<const std::int64_t>>(*entry);
-  return list.has_value() ? Attribute(Integers(list->begin(), list->size())) : Attribute();
+std::string_view text(const XLA_FFI_ByteSpan* span) { return {span->ptr, span->len}; }
+
+Attribute read_attribute(XLA_FFI_AttrType kind, const void* value) {
+  if (kind == XLA_FFI_AttrType_STRING) return text(static_cast<const XLA_FFI_ByteSpan*>(value));
+  if (kind == XLA_FFI_AttrType_ARRAY) {
+    const auto& list = *static_cast<const XLA_FFI_Array*>(value);
+    if (list.dtype == XLA_FFI_DataType_S64)
+      return Integers(static_cast<const std::int64_t*>(list.data), list.size);
+  }
+  if (kind == XLA_FFI_AttrType_SCALAR) {
+    const auto& scalar = *static_cast<const XLA_FFI_Scalar*>(value);
+    if (scalar.dtype == XLA_FFI_DataType_PRED) return *static_cast<const bool*>(scalar.value);
+    if (scalar.dtype == XLA_FFI_DataType_S64)
+      return *static_cast<const std::int64_t*>(scalar.value);
+    if (scalar.dtype == XLA_FFI_DataType_F32) return *static_cast<const float*>(scalar.value);
+  }
+  return {};
 }
 
 }  // namespace
 
-Call read_frame(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                ffi::Dictionary attributes) {
+Call read_frame(ffi::RemainingArgs operands, ffi::RemainingRets results, AllAttributes attributes) {
   Call call;
   call.operands.reserve(operands.size());
   for (std::size_t i = 0; i < operands.size(); ++i)
     call.operands.push_back(array(checked(operands.get<ffi::AnyBuffer>(i))));
+  call.results.reserve(results.size());
   for (std::size_t i = 0; i < results.size(); ++i)
     call.results.push_back(array(*checked(results.get<ffi::AnyBuffer>(i))));
-  call.attributes.reserve(attributes.size());
-  for (auto entry = attributes.begin(); entry != attributes.end(); ++entry)
-    call.attributes.emplace_back(*entry, read_attribute(attributes, entry));
+  const XLA_FFI_Attrs& table = *attributes.table;
+  call.attributes.reserve(table.size);
+  for (Index i = 0; i < table.size; ++i)
+    call.attributes.emplace_back(text(table.names[i]),
+                                 read_attribute(table.types[i], table.attrs[i]));
   return call;
 }
 

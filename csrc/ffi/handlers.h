@@ -57,7 +57,7 @@ class EntryPoints<Platform, OperationList<Operations...>> {
   static XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
     static const auto* const bound = [] {
       const auto guarded = [](ffi::RemainingArgs operands, ffi::RemainingRets results,
-                              ffi::Dictionary attributes, auto&&... contexts) -> ffi::Error {
+                              AllAttributes attributes, auto&&... contexts) -> ffi::Error {
         try {
           Call call = read_frame(operands, results, attributes);
           if constexpr (Platform::kCapturable) {
@@ -73,7 +73,8 @@ class EntryPoints<Platform, OperationList<Operations...>> {
           return current_error();
         }
       };
-      auto binding = Platform::bind(ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs());
+      auto binding =
+          Platform::bind(ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs<AllAttributes>());
       if constexpr (Platform::kCapturable)
         return binding.To(guarded, {ffi::Traits::kCmdBufferCompatible}).release();
       else

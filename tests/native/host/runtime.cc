@@ -170,7 +170,7 @@ std::string kernel_name(const Request& request) {
     return const_cast<unsigned char*>(tensor.bytes.data());
   });
   Call call = read_frame(ffi::RemainingArgs(&own.frame.args, 0),
-                         ffi::RemainingRets(&own.frame.rets, 0), ffi::Dictionary(&own.frame.attrs));
+                         ffi::RemainingRets(&own.frame.rets, 0), {&own.frame.attrs});
   static const Planners planners = cpu_planners();
   return planners.at(request.target)(call).kernel;
 }
