@@ -19,7 +19,6 @@ add_library(cpu_backend STATIC
   isa/table.cc
   matmul/matmul.cc
   matmul/matrices.cc
-  matmul/scaling.cc
   norm/norm.cc
   runtime/memory.cc
   runtime/threads.cc)

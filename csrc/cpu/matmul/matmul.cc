@@ -6,7 +6,6 @@
 #include "cpu/gemm/kernel_choice.h"
 #include "cpu/gemm/multiplier.h"
 #include "cpu/matmul/matrices.h"
-#include "cpu/matmul/scaling.h"
 #include "cpu/operations.h"
 
 namespace xdnn::cpu {
@@ -295,7 +294,6 @@ void multiply_packed(const Plan& plan, const Output& output, const Threads& thre
 }  // namespace
 
 void run(const Matmul& problem, const Threads& threads) {
-  if (only_scales(problem)) return scale(problem, threads);
   const Plan plan(problem);
   const Matrices& m = plan.m;
   const Output output(*plan.isa.routines, m.problem, m.column_axis);
@@ -306,7 +304,6 @@ void run(const Matmul& problem, const Threads& threads) {
 }
 
 std::string kernel_name(const Matmul& problem) {
-  if (only_scales(problem)) return "elementwise";
   const Plan plan(problem);
   return plan.in_place ? "matrix-vector" : plan.kernel.name;
 }
