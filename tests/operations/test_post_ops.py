@@ -186,6 +186,24 @@ def test_chains_in_any_order(native, transposed, case, data):
     native.check(lambda x, w, bias, ops: layer(x, w, bias, post_ops=ops), args, v, slack=1e-4)
 
 
+@pytest.mark.parametrize("width", [40, 1100])
+def test_a_batch_norm_is_not_reassociated(backend, width):
+    """`v * scale - mean * scale` would lose the small difference, or overflow and give NaN."""
+    rows = [
+        (2**24 - 1, 2**24 - 2, 3, 0.5, 3.5),
+        (3e38, 3e38, 4, 1, 1),
+        (1, 2, np.inf, 1, -np.inf),
+        (np.inf, 1, -2, 1, -np.inf),
+        (2, 2, np.inf, 1, np.nan),
+    ]
+    v, *operands, expected = (np.resize(np.array(x, F32), width) for x in zip(*rows, strict=True))
+
+    def normalized(v, *operands):
+        return through_epilogue(v, *map(xdnn.Binary, ("sub", "mul", "add"), operands))
+
+    backend.check(normalized, [v, *operands], expected, slack=0)
+
+
 def test_a_long_chain(backend):
     v = random((50,))
     chain = [xdnn.Eltwise("linear", -1.0, 0.25), "abs"] * 20

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "common/fast_steps.h"
+
 namespace xdnn::cpu {
 namespace {
 
@@ -54,18 +56,41 @@ Output::Output(const Routines& routines, const Problem& problem, int column_axis
     });
   }
   const Index columns = result.elements(column_axis);
-  epilogue_ = {steps_.data(),
-               Index(steps_.size()),
-               {result.data, columns * size_of(result.type)},
-               {accumulator.data, columns * size_of(accumulator.type)},
-               result.type,
-               accumulator.type};
+  epilogue_.result = {result.data, columns * size_of(result.type)};
+  epilogue_.result_type = result.type;
+  epilogue_.accumulator = {accumulator.data, columns * size_of(accumulator.type)};
+  epilogue_.accumulator_type = accumulator.type;
+  arrange_steps(problem, column_axis);
   prefer_huge_pages(result.data, result.bytes());
   if (accumulator.data) prefer_huge_pages(accumulator.data, accumulator.bytes());
 }
 
-Output::Output(const Routines& routines, Rows rows, DType type)
-    : routines_(routines), epilogue_{nullptr, 0, rows, {}, type, type} {}
+Output::Output(const Routines& routines, Rows rows, DType type) : routines_(routines) {
+  epilogue_.result = rows;
+  epilogue_.result_type = type;
+}
+
+void Output::arrange_steps(const Problem& problem, int column_axis) {
+  const StepMatcher matcher(problem, column_axis);
+  FastSteps fast = matcher.split([&](const Step& step) {
+    if (matcher.is_residual(step)) return step.operands[0].type == problem.result.type;
+    return step.op == Op::kRelu || step.op == Op::kQuantize;
+  });
+  // The kernels have a shorter path for a shift alone.
+  if (!fast.mean && !fast.scale && !fast.shift) std::swap(fast.bias, fast.shift);
+
+  const auto view = [&](const Step* step) { return steps_.data() + (step - problem.steps.data()); };
+  const auto operands = [&](const Step* step) { return step ? view(step)->operands : nullptr; };
+  epilogue_.leading = {operands(fast.bias), operands(fast.mean), operands(fast.scale),
+                       operands(fast.second_scale), operands(fast.shift)};
+  epilogue_.first_step = view(fast.rest.data());
+  epilogue_.end_step = epilogue_.first_step + fast.rest.size();
+  const bool scaled = fast.residual && fast.residual->op == Op::kSum;
+  epilogue_.trailing = {.residual = operands(fast.residual),
+                        .residual_scale = scaled ? operands(fast.residual) + 1 : nullptr,
+                        .relu = fast.activation != nullptr,
+                        .quantize = operands(fast.quantize)};
+}
 
 bool Output::can_merge_columns(const Problem& problem, int column_axis) {
   bool linear = true;

@@ -44,11 +44,14 @@ class Output {
               Index column) const;
 
  private:
+  // Shares `steps_` out between the two ends of the epilogue and its middle.
+  void arrange_steps(const Problem& problem, int column_axis);
+
   const Routines& routines_;
   std::vector<IndexMap> maps_;
   std::vector<StepOperand> operands_;
   std::vector<StepView> steps_;
-  Epilogue epilogue_;
+  Epilogue epilogue_ = {};
 };
 
 // Sums that are split along their depth, so that a small result keeps many threads busy, or a long

@@ -189,6 +189,7 @@ std::vector<std::string> random_step_names(Random& random) {
   const auto maybe = [&](const char* name) {
     if (random.one_in(2)) names.push_back(name);
   };
+  if (random.one_in(2)) maybe("add"), maybe("sub");
   for (const char* name : {"mul", "mul", "add"}) maybe(name);
   for (Index count = random.of({0, 0, 0, 1, 2, 4}); count > 0; --count)
     names.push_back(random.one_in(8) ? "dropout" : random.element(step_kinds()).name);

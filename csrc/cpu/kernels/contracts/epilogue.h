@@ -10,15 +10,38 @@ namespace xdnn::cpu {
 struct StepView {
   Op op;
   bool quantized;
-  // Dropout has one more than its own: the element's index, without data.
+  // Dropout has an extra one at the end, without data, whose offsets are the elements' indices.
   const StepOperand* operands;
 };
 
+// The operands of the steps that start a chain, as in common/fast_steps.h. Any may be null.
+struct LeadingSteps {
+  const StepOperand *bias = nullptr, *mean = nullptr;
+  const StepOperand *scale = nullptr, *second_scale = nullptr, *shift = nullptr;
+
+  XDNN_INLINE bool is_empty() const { return !shift && at_most_shifts(); }
+  XDNN_INLINE bool at_most_shifts() const { return !bias && !mean && !scale; }
+};
+
+// Those that end it. The residual has the result's type.
+struct TrailingSteps {
+  const StepOperand *residual = nullptr, *residual_scale = nullptr;
+  bool relu = false;
+  const StepOperand* quantize = nullptr;  // Its scale, followed by its zero point.
+
+  XDNN_INLINE bool is_empty() const { return !residual && !relu && !quantize; }
+};
+
 struct Epilogue {
-  const StepView* steps;
-  Index step_count;
+  LeadingSteps leading;
+  const StepView *first_step, *end_step;  // Those in between, which take a pass each.
+  TrailingSteps trailing;
   Rows result, accumulator;
   DType result_type, accumulator_type;
+
+  XDNN_INLINE bool has_steps() const {
+    return !leading.is_empty() || first_step != end_step || !trailing.is_empty();
+  }
 };
 
 // Finished sums. The epilogue overwrites them, up to the next multiple of kMaxVectorBytes.

@@ -1,4 +1,4 @@
-// Reads or writes sums in one pass, with the steps that can ride along.
+// One pass that reads or writes sums, and applies the steps at the two ends of a chain on the way.
 #pragma once
 
 #include "cpu/kernels/epilogue/patch.h"
@@ -7,35 +7,18 @@
 namespace xdnn::cpu {
 namespace {
 
-// The commonest steps at the two ends of a chain, which ride along with reading and writing the
-// patch. But for the residual, their operands are the same in all rows.
-struct EndSteps {
-  const Sums* integers = nullptr;  // If the patch still holds these.
-  const StepOperand *scale = nullptr, *second_scale = nullptr, *bias = nullptr;
-  const StepOperand *residual = nullptr, *residual_scale = nullptr;
-  bool relu = false;
-  const StepOperand* quantize = nullptr;
+// What one pass does.
+struct EndSteps : LeadingSteps, TrailingSteps {
+  const Sums* integers = nullptr;  // Set if the patch holds integer sums that are to be converted.
 
-  // Then there is so little arithmetic that the order of the stores decides the speed.
+  // Whether there is so little arithmetic that the order of the stores decides the speed.
   bool is_light() const {
-    return !integers && !scale && !quantize && !(residual_scale && residual_scale->column_stride);
+    const auto varies = [](const StepOperand* operand) {
+      return operand && operand->column_stride;
+    };
+    return !integers && !quantize && !varies(second_scale) && !varies(residual_scale);
   }
 };
-
-inline bool rides_along(const StepView& step, Op op, int operands) {
-  bool fits = step.op == op && !step.quantized;
-  for (int i = 0; fits && i < operands; ++i) fits = step.operands[i].axis_count == 0;
-  return fits;
-}
-
-// A residual rides along if it has the result's type, and so can be read like the result is
-// written.
-inline bool is_residual(const StepView& step, DType result_type) {
-  const bool adds =
-      step.op == Op::kAdd || (step.op == Op::kSum && step.operands[1].axis_count == 0);
-  return adds && !step.quantized && step.operands[0].type == result_type &&
-         step.operands[0].column_stride == 1;
-}
 
 template <class Real>
 [[gnu::noinline]] Vector<Real> converted_values(const StepOperand& operand, Index column,
@@ -66,6 +49,7 @@ template <class Real, DType Type>
   };
   const Index rows = patch.row_count;
   const bool integers = ends.integers, relu = ends.relu, quantize = ends.quantize;
+  const bool centres = ends.bias || ends.mean;
   const std::int32_t* column_sums = integers ? ends.integers->column_sums : nullptr;
   const std::int32_t* zeros = column_sums ? ends.integers->row_zeros + patch.first_row : nullptr;
   const Byte* residuals[kPatchRows];
@@ -80,7 +64,8 @@ template <class Real, DType Type>
     };
     const V residual_scale = values(ends.residual_scale, 1);
     const V scale = values(ends.scale, 1), second_scale = values(ends.second_scale, 1);
-    const V bias = values(ends.bias, -0.0), out_scale = values(ends.quantize, 1);
+    const V bias = values(ends.bias, -0.0), mean = values(ends.mean, 0);
+    const V shift = values(ends.shift, -0.0), out_scale = values(ends.quantize, 1);
     const V out_zero = values(quantize ? ends.quantize + 1 : nullptr, 0);
     const Words shares = zeros ? load<Words>(column_sums + patch.first_column + n) : Words{};
     for (Index m = 0; m < rows; ++m) {
@@ -89,7 +74,8 @@ template <class Real, DType Type>
         if (zeros) v = V(Words(v) - std::uint32_t(zeros[m]) * shares);
         if (integers) v = __builtin_convertvector(Ints(v), V);
       }
-      v = step(Op::kAdd, step(Op::kMul, step(Op::kMul, v, scale), second_scale), bias);
+      if (centres) v = step(Op::kSub, step(Op::kAdd, v, bias), mean);
+      v = step(Op::kAdd, step(Op::kMul, step(Op::kMul, v, scale), second_scale), shift);
       if (residual)
         v = step(Op::kSum, v, load_as<Real, Type>(residuals[m] + n * size_of(Type), count),
                  residual_scale);
@@ -100,15 +86,28 @@ template <class Real, DType Type>
   });
 }
 
-// Takes f32 sums through light steps to the result, row by row. `bias` has their columns.
-template <DType Type, bool kHasSteps>
+// The operands of the leading steps in f32, over the columns of some sums.
+struct ColumnOperands {
+  static constexpr Index kMostColumns = 1024;
+  float bias[kMostColumns], mean[kMostColumns], scale[kMostColumns], shift[kMostColumns];
+};
+
+// Which steps a copy of `stream_rows` has code for. The last two include the trailing steps.
+enum class Streamed { kNoSteps, kShift, kAllLeadingSteps };
+
+// Takes f32 sums through light steps to the result, row by row. It rounds exactly as `sweep` does.
+template <DType Type, Streamed kSteps>
 [[gnu::flatten, gnu::noinline]] void stream_rows(Rows to, const Sums& sums, const EndSteps& ends,
-                                                 const float* bias) {
+                                                 const ColumnOperands& operands) {
   constexpr Index kSize = size_of(Type);
+  constexpr bool kHasSteps = kSteps != Streamed::kNoSteps;
   const Index columns = sums.columns;
-  const bool relu = ends.relu;
-  const Floats residual_scale =
-      ends.residual_scale ? converted_values<float>(*ends.residual_scale, 0, 1) : splat(1.f);
+  const bool shifts = ends.shift, relu = ends.relu;
+  const auto scalar = [](const StepOperand* operand) {
+    return operand ? converted_values<float>(*operand, 0, 1) : splat(1.f);
+  };
+  const Floats second_scale = scalar(ends.second_scale),
+               residual_scale = scalar(ends.residual_scale);
   for (Index m = 0; m < sums.row_count; ++m) {
     const Index row = sums.result_rows[m];
     const Byte* source = sums.rows[m];
@@ -120,7 +119,12 @@ template <DType Type, bool kHasSteps>
     const auto value = [&](Index n, Index count) {
       Floats v = load<Floats>(source + 4 * n);
       if constexpr (!kHasSteps) return v;
-      if (bias) v += load<Floats>(bias + n);
+      if constexpr (kSteps == Streamed::kAllLeadingSteps) {
+        v = v + load<Floats>(operands.bias + n) - load<Floats>(operands.mean + n);
+        v = v * load<Floats>(operands.scale + n) * second_scale + load<Floats>(operands.shift + n);
+      } else if (shifts) {
+        v += load<Floats>(operands.shift + n);
+      }
       if (residual) v += residual_scale * load_as<float, Type>(residual + n * kSize, count);
       return relu ? apply_op<Math<float>>(Op::kRelu, v, v, v) : v;
     };
@@ -135,20 +139,29 @@ template <DType Type, bool kHasSteps>
 
 // Returns whether the result's type and the steps are such that this could be done.
 inline bool stream(Rows to, DType type, const Sums& sums, const EndSteps& ends) {
-  constexpr Index kMostColumns = 1024;
   if (!is_float(type) || type == DType::kF64 || !ends.is_light()) return false;
-  float bias[kMostColumns];
-  if (ends.bias) {
-    if (sums.columns > kMostColumns) return false;
+  const bool has_leading = !ends.LeadingSteps::is_empty(), has_all = !ends.at_most_shifts();
+  if (has_leading && sums.columns > ColumnOperands::kMostColumns) return false;
+  ColumnOperands operands;
+  const auto fetch = [&](float* values, const StepOperand* operand, float neutral) {
     for_vectors<kWordLanes>(sums.columns, [&](Index n, Index count) {
-      store(bias + n, operand_values<float>(*ends.bias, sums.column + n, count));
+      store(values + n,
+            operand ? operand_values<float>(*operand, sums.column + n, count) : splat(neutral));
     });
+  };
+  if (has_leading) fetch(operands.shift, ends.shift, -0.f);
+  if (has_all) {
+    fetch(operands.bias, ends.bias, -0.f);
+    fetch(operands.mean, ends.mean, 0);
+    fetch(operands.scale, ends.scale, 1);
   }
   with_type(type, [&](auto tag) {
     if constexpr (is_float(tag()) && tag() != DType::kF64) {
-      const bool has_steps = ends.bias || ends.residual || ends.relu;
-      (has_steps ? stream_rows<tag(), true>
-                 : stream_rows<tag(), false>)(to, sums, ends, ends.bias ? bias : nullptr);
+      using enum Streamed;
+      if (has_all) return stream_rows<tag(), kAllLeadingSteps>(to, sums, ends, operands);
+      const bool has_steps = has_leading || ends.residual || ends.relu;
+      (has_steps ? stream_rows<tag(), kShift> : stream_rows<tag(), kNoSteps>)(to, sums, ends,
+                                                                              operands);
     }
   });
   return true;

@@ -1,5 +1,5 @@
 // Takes finished sums through the steps and into the result, a patch at a time. A step is one pass
-// over the patch, unless it can ride along with the first or the last.
+// over the patch, unless it is at an end of the chain, where end_steps.h applies it.
 #pragma once
 
 #include "cpu/kernels/epilogue/dropout.h"
@@ -63,27 +63,14 @@ void apply_steps(const StepView* first, const StepView* end, const Patch<Real>& 
 
 template <class Real>
 void finish_patches(const Epilogue& epilogue, const Sums& sums) {
-  const EndSteps plain = {.integers = sums.type == DType::kI32 ? &sums : nullptr};
-  const StepView *first = epilogue.steps, *end = first + epilogue.step_count;
-  const auto take_first = [&](Op op) {
-    return first != end && rides_along(*first, op, 1) ? first++->operands : nullptr;
-  };
-  const auto take_last = [&](Op op, int operands) {
-    return first != end && rides_along(end[-1], op, operands) ? --end : nullptr;
-  };
-  const EndSteps head = {plain.integers, take_first(Op::kMul), take_first(Op::kMul),
-                         take_first(Op::kAdd)};
-  const bool has_head = head.integers || first != epilogue.steps;
-  const StepView* quantize = take_last(Op::kQuantize, 2);
-  const bool relu = take_last(Op::kRelu, 0);
-  const StepView* sum =
-      first != end && is_residual(end[-1], epilogue.result_type) ? --end : nullptr;
-  EndSteps tail = first == end ? head : EndSteps{};
-  tail.residual = sum ? sum->operands : nullptr;
-  tail.residual_scale = sum && sum->op == Op::kSum ? sum->operands + 1 : nullptr;
-  tail.relu = relu;
-  tail.quantize = quantize ? quantize->operands : nullptr;
-  if (sizeof(Real) == 4 && first == end && !epilogue.accumulator.data &&
+  const StepView *first = epilogue.first_step, *end = epilogue.end_step;
+  const Sums* integers = sums.type == DType::kI32 ? &sums : nullptr;
+  const EndSteps plain = {{}, {}, integers}, head = {epilogue.leading, {}, integers};
+  const bool has_head = integers || !epilogue.leading.is_empty();
+  const bool one_pass = first == end;
+  const EndSteps tail = one_pass ? EndSteps{epilogue.leading, epilogue.trailing, integers}
+                                 : EndSteps{{}, epilogue.trailing};
+  if (sizeof(Real) == 4 && one_pass && !epilogue.accumulator.data &&
       stream(epilogue.result, epilogue.result_type, sums, tail))
     return;
 
@@ -104,7 +91,7 @@ void finish_patches(const Epilogue& epilogue, const Sums& sums) {
       }
       if (epilogue.accumulator.data)
         store_patch(epilogue.accumulator, epilogue.accumulator_type, patch, plain);
-      if (first != end) {
+      if (!one_pass) {
         if (has_head) sweep<Real, Patch<Real>::kType>(own, patch, head);
         apply_steps(first, end, patch);
       }
@@ -128,7 +115,7 @@ inline void store_integers(Rows result, const Sums& sums) {
 void finish(const Epilogue& epilogue, const Sums& sums) {
   if (sums.type == DType::kF64) return finish_patches<double>(epilogue, sums);
   const bool exact =
-      sums.type == DType::kI32 && epilogue.result_type == DType::kI32 && epilogue.step_count == 0;
+      sums.type == DType::kI32 && epilogue.result_type == DType::kI32 && !epilogue.has_steps();
   exact ? store_integers(epilogue.result, sums) : finish_patches<float>(epilogue, sums);
 }
 
