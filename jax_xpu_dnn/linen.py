@@ -11,8 +11,8 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax.linen.linear import canonicalize_padding
 
+from jax_xpu_dnn import compat
 from jax_xpu_dnn.api import flax_calls
 from jax_xpu_dnn.api.chain import PostOps
 
@@ -32,7 +32,7 @@ class Dense(nn.Dense):
     @nn.compact
     def __call__(self, inputs: jax.Array, post_ops: PostOps = ()) -> jax.Array:
         promote = functools.partial(_promote_with_bias, self)
-        view: Any = flax_calls.WithoutBias(self, "dot_general", promote, post_ops)
+        view = flax_calls.fused_layer(self, "dot_general", promote, post_ops)
         return nn.Dense.__call__(view, inputs)
 
 
@@ -43,7 +43,7 @@ class Conv(nn.Conv):
     def __call__(self, inputs: jax.Array, post_ops: PostOps = ()) -> jax.Array:
         promote = functools.partial(_promote_with_bias, self)
         batch = flax_calls.batch_shape(self, inputs)
-        view: Any = flax_calls.WithoutBias(self, "conv_general_dilated", promote, post_ops, batch)
+        view = flax_calls.fused_layer(self, "conv_general_dilated", promote, post_ops, batch)
         return nn.Conv.__call__(view, inputs)
 
 
@@ -66,5 +66,5 @@ class ConvTranspose(nn.ConvTranspose):
         )
         kernel = self.param("kernel", self.kernel_init, shape, self.param_dtype)
         arrays = _promote_with_bias(self, inputs, flax_calls.masked(kernel, self.mask))
-        padding = canonicalize_padding(self.padding, len(shape) - 2)
+        padding = compat.linen_padding(self.padding, len(shape) - 2)
         return flax_calls.conv_transpose(self, padding, post_ops, *arrays)

@@ -11,8 +11,8 @@ from typing import Any
 
 import jax
 from flax import nnx
-from flax.nnx.nn.linear import canonicalize_padding
 
+from jax_xpu_dnn import compat
 from jax_xpu_dnn.api import flax_calls
 from jax_xpu_dnn.api.chain import PostOps
 
@@ -31,7 +31,7 @@ class Linear(nnx.Linear):
         self, inputs: jax.Array, out_sharding: Any = None, *, post_ops: PostOps = ()
     ) -> jax.Array:
         promote = functools.partial(_promote_with_bias, self)
-        view: Any = flax_calls.WithoutBias(self, "dot_general", promote, post_ops)
+        view = flax_calls.fused_layer(self, "dot_general", promote, post_ops)
         return nnx.Linear.__call__(view, inputs, out_sharding)
 
 
@@ -43,7 +43,7 @@ class Conv(nnx.Conv):
     ) -> jax.Array:
         promote = functools.partial(_promote_with_bias, self)
         batch = flax_calls.batch_shape(self, inputs)
-        view: Any = flax_calls.WithoutBias(self, "conv_general_dilated", promote, post_ops, batch)
+        view = flax_calls.fused_layer(self, "conv_general_dilated", promote, post_ops, batch)
         return nnx.Conv.__call__(view, inputs, out_sharding)
 
 
@@ -82,5 +82,5 @@ class ConvTranspose(nnx.ConvTranspose):
 
     def __call__(self, inputs: jax.Array, *, post_ops: PostOps = ()) -> jax.Array:
         arrays = _promote_with_bias(self, inputs, flax_calls.masked(self.kernel[...], self.mask))
-        padding = canonicalize_padding(self.padding, len(self.kernel_shape) - 2)
+        padding = compat.nnx_padding(self.padding, len(self.kernel_shape) - 2)
         return flax_calls.conv_transpose(self, padding, post_ops, *arrays)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
+from jax_xpu_dnn import compat
 from jax_xpu_dnn.api import lax_calls
 from jax_xpu_dnn.api.chain import PostOps
 from jax_xpu_dnn.api.layer_epilogue import LayerEpilogue
@@ -46,49 +45,22 @@ def batch_shape(layer: Any, inputs: jax.Array) -> Shape:
     return jnp.shape(inputs)[: -rank - 1]
 
 
-class WithoutBias:
-    """A stand-in for `self` in Flax's own `__call__`: the same layer, but its product is fused.
+def fused_layer(
+    layer: Any,
+    hook: str,
+    promote: Callable[[jax.Array, jax.Array], Any],
+    post_ops: PostOps | None,
+    batch_shape: Shape = (),
+) -> Any:
+    """A stand-in for `self` in Flax's own `__call__`, with the bias and post-ops fused."""
 
-    Flax adds the bias after its hook returns, which is too late for post-ops. So it is shown a
-    layer without a bias, and the real one joins when types are promoted. `promote(inputs, kernel)`
-    does that and returns all three; it runs after the kernel is made, which keeps Flax's order of
-    random keys.
-    """
+    def product(users_hook: Product | None, bias: Any, *args: Any, **kwargs: Any) -> jax.Array:
+        epilogue = _epilogue(bias, post_ops, batch_shape)
+        if users_hook is None:
+            return _OURS[hook](*args, epilogue=epilogue, **kwargs)
+        return epilogue.apply(users_hook(*args, **kwargs))
 
-    use_bias = False
-    bias = None
-    conv_general_dilated_cls = None
-    dot_general_cls = None
-
-    def __init__(
-        self,
-        layer: Any,
-        hook: str,
-        promote: Callable[[jax.Array, jax.Array], Any],
-        post_ops: PostOps | None,
-        batch_shape: Shape = (),
-    ) -> None:
-        self._layer, self._hook, self._promote = layer, hook, promote
-        self._make_epilogue = functools.partial(
-            _epilogue, post_ops=post_ops, batch_shape=batch_shape
-        )
-
-    def __getattr__(self, name: str) -> Any:
-        return self._product if name == self._hook else getattr(self._layer, name)
-
-    def promote_dtype(self, *arrays: Any, dtype: Any) -> tuple[jax.Array, jax.Array, None]:
-        # linen passes three arguments, and nnx a tuple of them.
-        inputs, kernel, _ = arrays[0] if len(arrays) == 1 else arrays
-        inputs, kernel, bias = self._promote(inputs, kernel)
-        self._epilogue = self._make_epilogue(bias)
-        return inputs, kernel, None
-
-    def _product(self, *args: Any, **kwargs: Any) -> jax.Array:
-        make_hook = getattr(self._layer, f"{self._hook}_cls", None)
-        hook = getattr(self._layer, self._hook) if make_hook is None else make_hook()
-        if hook is None or hook is getattr(lax, self._hook):
-            return _OURS[self._hook](*args, epilogue=self._epilogue, **kwargs)
-        return self._epilogue.apply(hook(*args, **kwargs))
+    return compat.WithoutBias(layer, hook, promote, product)
 
 
 def transposed_kernel_shape(

@@ -29,14 +29,12 @@ from jax_xpu_dnn.operations.convolution import Convolution, Pass
 from jax_xpu_dnn.operations.matmul import from_dimension_numbers
 from jax_xpu_dnn.primitives import explicit_sharding
 
-CONTRACTIONS = ("conv_general_dilated", "dot_general")
-
 _MAX_WASTE = 4096
 
 
 @dataclasses.dataclass(frozen=True)
 class Equation:
-    """An equation of one of `CONTRACTIONS` without its variables, so equal layers compare equal."""
+    """lax's convolution or matmul without its variables, so that equal layers compare equal."""
 
     name: str
     types: tuple[Any, ...]  # Of lhs, rhs and the result.
@@ -107,9 +105,9 @@ def why_lax_keeps(equation: Equation) -> str | None:
     for operand in (lhs, rhs):
         if operand.dtype not in OPERAND_TYPES:
             return f"the kernels take no {operand.dtype} operands"
-    for spec in (array.sharding.spec for array in (lhs, rhs, result)):
-        if spec.unreduced or spec.reduced:
-            return f"the sharding {spec} leaves a sum across devices for later"
+    for array in equation.types:
+        if compat.defers_a_sum(array):
+            return f"the sharding {array.sharding.spec} leaves a sum across devices for later"
     integers = lhs.dtype in BYTE_TYPES and rhs.dtype in BYTE_TYPES
     wraps = integers and jnp.issubdtype(result.dtype, jnp.integer) and result.dtype.itemsize <= 4
     if result.dtype not in FLOAT_TYPES and not wraps:

@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from jax_xpu_dnn import compat
 from jax_xpu_dnn.api import from_lax
 from jax_xpu_dnn.api.geometry import inverse, permuted
 from jax_xpu_dnn.api.layer_epilogue import NO_EPILOGUE, LayerEpilogue
@@ -27,7 +28,7 @@ def _run(
 ) -> jax.Array:
     """`stock(lhs, rhs)` and then `epilogue`, on our primitives if they can express it."""
     lhs, rhs = arguments.array("lhs", lhs), arguments.array("rhs", rhs)
-    eqn = jax.make_jaxpr(stock)(lhs, rhs).eqns[-1]
+    eqn = compat.last_equation(stock, lhs, rhs)
     # lax has filled in the default precision. An algorithm that is only a default is no demand.
     equation = from_lax.Equation.of(eqn, precision=stock.keywords.get("precision"))
     if reason := from_lax.why_lax_keeps(equation):

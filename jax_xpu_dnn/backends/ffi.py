@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.interpreters import mlir
 
-from jax_xpu_dnn import operations
+from jax_xpu_dnn import compat, operations
 from jax_xpu_dnn.core.call import Call
 from jax_xpu_dnn.core.factor import Factor
 
@@ -24,7 +24,6 @@ _PREFIXES = {
     "sycl": "jax_xpu_dnn_sycl_",
     "onednn": "jax_xpu_dnn_onednn_",
 }
-_FACTORS = "ijklmnopqrstuvwxyz"  # Shardy's names, which go on as z_1, z_2, ...
 
 # Every name that a custom call in an exported program can have.
 FFI_TARGETS = tuple(
@@ -91,23 +90,6 @@ def attributes(call: Call, result_rank: int) -> dict[str, Any]:
     }
 
 
-def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], shard_axes: int) -> str:
-    """Tells Shardy that all arrays have their first `shard_axes` in common, and no other axis."""
-    sizes = list(results[0].shape[:shard_axes])
-
-    def name(factor: int) -> str:
-        return _FACTORS[factor] if factor < len(_FACTORS) else f"z_{factor - len(_FACTORS) + 1}"
-
-    def mapping(array: Any) -> str:
-        first = len(sizes)
-        sizes.extend(array.shape[shard_axes:])
-        return f"[{', '.join(map(name, (*range(shard_axes), *range(first, len(sizes)))))}]"
-
-    inputs, outputs = (", ".join(map(mapping, arrays)) for arrays in (operands, results))
-    factors = ", ".join(f"{name(factor)}={size}" for factor, size in enumerate(sizes))
-    return f"#sdy.op_sharding_rule<({inputs})->({outputs}) {{{factors}}}, custom>"
-
-
 def lower(
     ctx: mlir.LoweringRuleContext,
     operands: Sequence[Any],
@@ -117,14 +99,7 @@ def lower(
 ) -> Any:
     """XLA may split the call among devices along the first `shard_axes` of all its arrays."""
     ctx = ctx.replace(avals_in=_in_handler_order(call, ctx.avals_in))
-    partitioning = {}
-    if shard_axes:
-        partitioning = {
-            "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(shard_axes)}),
-            "sdy.sharding_rule": mlir.ir.Attribute.parse(
-                _sharding_rule(ctx.avals_in, ctx.avals_out, shard_axes)
-            ),
-        }
+    partitioning = compat.partitioning_attributes(ctx, shard_axes)
     rule = jax.ffi.ffi_lowering(target or target_name(call), extra_attributes=partitioning)
     return rule(ctx, *_in_handler_order(call, operands), **attributes(call, ctx.avals_out[0].ndim))
 

@@ -16,16 +16,13 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jax_xpu_dnn import compat
 from jax_xpu_dnn.core.call import Call
 from jax_xpu_dnn.core.problem import Labels
 from jax_xpu_dnn.primitives import partition
 
 Bind = Callable[..., list[jax.Array]]
 MeshAxes = tuple[Any, ...]
-
-
-def is_sharded(x: jax.Array) -> bool:
-    return any(entry is not None for entry in jax.typeof(x).sharding.spec)
 
 
 def reshard(x: jax.Array, sharding: NamedSharding) -> jax.Array:
@@ -45,7 +42,7 @@ def replicated(x: jax.Array) -> jax.Array:
 
 def _vary_alike(operands: Sequence[jax.Array]) -> list[jax.Array]:
     """The transpose of this cast is the sum of a replicated operand's gradient over devices."""
-    varying = [jax.typeof(x).mat.varying for x in operands]
+    varying = [compat.varying_axes(jax.typeof(x)) for x in operands]
     union = frozenset().union(*varying)
     return [
         x if names == union else lax.pcast(x, tuple(sorted(union - names, key=str)), to="varying")
@@ -74,7 +71,7 @@ def _assign_mesh_axes(
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _bind_per_shard(bind: Bind, call: Call, *operands: jax.Array) -> list[jax.Array]:
-    mesh = next(jax.typeof(x).sharding.mesh for x in operands if is_sharded(x))
+    mesh = next(filter(compat.is_partitioned, map(jax.typeof, operands))).sharding.mesh
     axes = partition.axes_of(call, operands)
     assigned = _assign_mesh_axes(call, operands, axes)
 
@@ -119,6 +116,6 @@ def _bind_per_shard(bind: Bind, call: Call, *operands: jax.Array) -> list[jax.Ar
 
 def apply(bind: Bind, call: Call, operands: Sequence[jax.Array]) -> list[jax.Array]:
     """Runs `bind(call, *operands)`, with operands that are unsharded and vary alike."""
-    if any(map(is_sharded, operands)):
+    if any(compat.is_partitioned(jax.typeof(x)) for x in operands):
         return _bind_per_shard(bind, call, *operands)  # type: ignore[no-any-return]
     return bind(call, *_vary_alike(operands))

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 from jax.interpreters import mlir
 
+from jax_xpu_dnn import compat
 from jax_xpu_dnn.backends import cuda, selection
 from jax_xpu_dnn.core.call import Call
 from jax_xpu_dnn.core.precision import IN_F64
@@ -42,11 +43,11 @@ def lower(platform: str | None, ctx: mlir.LoweringRuleContext, *operands: Any, c
 def _lower_choice(
     platform: str | None, ctx: mlir.LoweringRuleContext, operands: Any, call: Call
 ) -> Any:
-    module = ctx.module_context
+    others = (name for name in compat.lowered_platforms(ctx) if name not in selection.PLATFORMS)
     target = selection.Target(
-        platform=platform or next(x for x in module.platforms if x not in selection.PLATFORMS),
-        devices=getattr(module.axis_context, "num_devices", 1),
-        exporting=module.lowering_parameters.for_export,
+        platform=platform or next(others),
+        devices=compat.lowered_device_count(ctx),
+        exporting=compat.is_lowered_for_export(ctx),
     )
     types: Any = ctx.avals_in
     choice = selection.select(call, types, target)

@@ -26,18 +26,11 @@ from jax_xpu_dnn.transform.graph.evaluator import evaluate
 from jax_xpu_dnn.transform.graph.graph import Builder, Graph, distinct
 from jax_xpu_dnn.transform.passes import contractions
 
-_CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
-_CONTROL_FLOW = ("scan", "while", "cond")
-
-# Their jaxprs can be exchanged for any of the same types. Others, such as a Pallas kernel's or a
-# reduction's, go to compilers that know nothing of our primitives.
-_CALLS = (*_CONTROL_FLOW, "jit", "remat2", compat.CLOSED_CALL, "custom_linear_solve")
-
 
 def why_not_entered(eqn: JaxprEqn) -> str | None:
     name = eqn.primitive.name
     # A `shard_map` is made anew from its parameters. The others keep theirs, known or not.
-    if name in (*_CALLS, *_CUSTOM_RULES) or compat.known_name(eqn) == "shard_map":
+    if name in (*compat.CALLS, *compat.CUSTOM_RULES) or compat.known_name(eqn) == "shard_map":
         return None
     return f"it is inside {name}, which accelerate does not enter"
 
@@ -89,9 +82,9 @@ def _call(passes: Pass, context: Context, eqn: JaxprEqn) -> JaxprEqn:
     inner = dataclasses.replace(
         context,
         fuses=context.fuses and policy is None,
-        in_control_flow=context.in_control_flow or eqn.primitive.name in _CONTROL_FLOW,
+        in_control_flow=context.in_control_flow or eqn.primitive.name in compat.CONTROL_FLOW,
     )
-    with eqn.ctx.manager:
+    with compat.settings_of(eqn):
         params = {key: _parameter(passes, inner, value) for key, value in eqn.params.items()}
     if all(params[key] is value for key, value in eqn.params.items()):
         return eqn
@@ -126,13 +119,13 @@ def rewrite_programs(graph: Graph, context: Context, passes: Pass) -> Graph:
     builder, changed = Builder(graph), False
     for eqn in graph.eqns:
         name = eqn.primitive.name
-        is_custom = name in _CUSTOM_RULES and known_function(eqn) is None
+        is_custom = name in compat.CUSTOM_RULES and known_function(eqn) is None
         if is_custom or compat.known_name(eqn) == "shard_map":
             bind = _custom_call if is_custom else _shard_map
             function = functools.partial(bind, passes, context, eqn)
             builder.substitute(eqn.outvars, builder.emit(eqn, function, eqn.invars))
             changed = True
-        elif name in _CALLS:
+        elif name in compat.CALLS:
             builder.keep(rewritten := _call(passes, context, eqn))
             changed |= rewritten is not eqn
         else:

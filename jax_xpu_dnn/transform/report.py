@@ -10,6 +10,7 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
+from jax_xpu_dnn import compat
 from jax_xpu_dnn.backends import selection
 from jax_xpu_dnn.core.call import Call
 from jax_xpu_dnn.core.types import Shape
@@ -75,7 +76,7 @@ def _record_of_call(eqn: JaxprEqn, call: Call, target: selection.Target) -> Reco
     if mesh.manual_axes:
         automatic = [size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes]
         target = dataclasses.replace(target, devices=math.prod(automatic))
-    with eqn.ctx.manager:
+    with compat.settings_of(eqn):
         call, operands = call.types_as_it_runs(operands)
     choice = selection.select(call, operands, target)
     steps = tuple(step.name for step in call.steps)

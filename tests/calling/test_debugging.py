@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax.experimental import checkify
+from jax.extend import source_info_util
 
 import jax_xpu_dnn as xdnn
 from tests.transform.checks import assert_same, conv
@@ -41,6 +42,18 @@ def test_our_operations_report_invalid_values(wrap, option, factor, kind):
         for _ in range(2):
             with pytest.raises(FloatingPointError, match=rf"\({kind}\) encountered in convolution"):
                 function(IMAGE, KERNEL * factor)
+
+
+def test_rewritten_equations_keep_the_lines_of_the_function():
+    def network(x, w):
+        y = jnp.sin(jax.lax.conv(x, w, (1, 1), "SAME"))
+        return jnp.sin(jax.lax.conv(y, w, (1, 1), "SAME"))
+
+    with xdnn.use_backend("native"):
+        jaxpr = xdnn.accelerate(network).trace(jnp.ones((1, 2, 3, 3)), jnp.ones((2, 2, 1, 1))).jaxpr
+    sources = [source_info_util.summarize(eqn.source_info).split(":") for eqn in jaxpr.eqns]
+    first = network.__code__.co_firstlineno
+    assert {(x[0], int(x[1]) - first) for x in sources} == {(__file__, 1), (__file__, 2)}
 
 
 def test_disable_jit_runs_the_function_itself():

@@ -6,13 +6,13 @@ import dataclasses
 import functools
 import inspect
 import itertools
-import sys
 import types
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
+from jax_xpu_dnn import compat
 from jax_xpu_dnn.transform import static
 from jax_xpu_dnn.transform.calling import contents
 from jax_xpu_dnn.transform.calling.options import Key, Selection
@@ -177,7 +177,7 @@ def _leaf_paths(treedef: Any) -> list[Any]:
 
 def _inside_equinox_modules(tree: Tree) -> list[bool]:
     """For each leaf. Equinox's layers keep their settings there, and test their types."""
-    module = getattr(sys.modules.get("equinox"), "Module", ())
+    module = compat.equinox_module_type()
     branches = jax.tree.leaves(tree, lambda node: isinstance(node, module))
     flags = ([isinstance(x, module)] * len(jax.tree.leaves(x)) for x in branches)
     return list(itertools.chain.from_iterable(flags))

@@ -1,33 +1,30 @@
 """Carries Flax nnx objects through a trace, and their changes back out of it.
 
 They are pytrees, but flattening one copies it, which would lose updated batch statistics and RNG
-counts without a word. Flax is never imported here: if no one has, no argument can be from it.
+counts without a word.
 """
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
+from jax_xpu_dnn import compat
+
 # Under this tag, Flax matches the objects inside a call with those outside it.
 CALL = "jax_xpu_dnn.accelerate"
 
 
-def _nnx() -> Any:
-    return sys.modules.get("flax.nnx")
-
-
 def is_object(value: Any) -> bool:
-    return _nnx() is not None and isinstance(value, (_nnx().Pytree, _nnx().Variable))
+    return isinstance(value, compat.nnx_object_types())
 
 
 def holds_object(tree: Any) -> bool:
-    return _nnx() is not None and any(map(is_object, jax.tree.leaves(tree, is_object)))
+    return bool(compat.nnx_object_types()) and any(map(is_object, jax.tree.leaves(tree, is_object)))
 
 
 class Flat(NamedTuple):
@@ -43,9 +40,9 @@ def _is_flat(value: Any) -> bool:
 
 def flatten(tree: Any, *, tag: str | None = CALL) -> Any:
     """`tree` with each object as a `Flat`. Without a tag, it is no part of the current call."""
-    with _nnx().split_context(tag) as context:
+    with compat.nnx_flattener(tag) as flatten_object:
         return jax.tree.map(
-            lambda x: Flat(*context.flatten(x, with_paths=False)) if is_object(x) else x,
+            lambda x: Flat(*flatten_object(x)) if is_object(x) else x,
             tree,
             is_leaf=is_object,
         )
@@ -53,9 +50,9 @@ def flatten(tree: Any, *, tag: str | None = CALL) -> Any:
 
 def unflatten(tree: Any, *, inside: bool = False, tag: str | None = CALL) -> Any:
     """The reverse. Outside the trace, and with the tag, this updates the caller's objects."""
-    with _nnx().merge_context(tag, inside) as context:
+    with compat.nnx_unflattener(tag, inside=inside) as unflatten_object:
         return jax.tree.map(
-            lambda x: context.unflatten(*x) if _is_flat(x) else x, tree, is_leaf=_is_flat
+            lambda x: unflatten_object(*x) if _is_flat(x) else x, tree, is_leaf=_is_flat
         )
 
 
@@ -65,7 +62,7 @@ def arguments_scope(tree: Any, has_objects: bool) -> Iterator[Any]:
     if not has_objects:
         yield tree
         return
-    with _nnx().update_context(CALL):
+    with compat.nnx_call_scope(CALL):
         yield flatten(tree)
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -44,26 +44,6 @@ def may_need_values(error: Exception) -> bool:
     That is any error of the function's own while it is traced, or an int too large for JAX.
     """
     return isinstance(error, OverflowError) or _FROM_TRACING in vars(error)
-
-
-class _Named:
-    """A function under the user's names, which JAX puts into its programs and messages."""
-
-    def __init__(self, run: Callable[..., Any], function: Function, names: Sequence[str]) -> None:
-        self._run = run
-        self.__name__ = self.__qualname__ = function.name
-        if function.code is not None:
-            self.__code__ = function.code
-        unique = (name + "_" * names[:i].count(name) for i, name in enumerate(names))
-        self.__signature__ = inspect.Signature(
-            [
-                *(inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in unique),
-                inspect.Parameter("_keywords", inspect.Parameter.VAR_KEYWORD),
-            ]
-        )
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._run(*args, **kwargs)
 
 
 class Program:
@@ -146,8 +126,9 @@ class Program:
             for i, key in zip(positions, keys, strict=True)
         }
 
-    def _named(self, run: Callable[..., Any]) -> _Named:
-        return _Named(run, self._function, [x.name for x in self._positional])
+    def _named(self, run: Callable[..., Any]) -> compat.NamedFunction:
+        names = [x.name for x in self._positional]
+        return compat.NamedFunction(run, self._function.name, self._function.code, names)
 
     def _jit_options(self, arguments: Arguments) -> dict[str, Any]:
         options = dict(self._options.others)
@@ -264,6 +245,6 @@ class Program:
 
 def _check_callbacks(jaxpr: Any, trace: Any) -> None:
     """A callback runs after the trace, so a number that it closes over must be static."""
-    callbacks = [eqn.params.get("callback") for eqn in distinct(jaxpr.eqns)]
+    callbacks = list(map(compat.callback_of, distinct(jaxpr.eqns)))
     if contents.holds_tracer(callbacks, trace):
         raise TypeError("a callback closes over a traced array: pass that to it as an argument")

@@ -16,6 +16,7 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, Var
 
+from jax_xpu_dnn import compat
 from jax_xpu_dnn.transform.graph.evaluator import evaluate
 from jax_xpu_dnn.transform.graph.graph import Atom, Graph, aval, variables
 from jax_xpu_dnn.transform.graph.numbering import (
@@ -66,7 +67,7 @@ def _traced_vjp(eqns: Sequence[JaxprEqn], inputs: Sequence[Var], others: Sequenc
         return jax.vjp(functools.partial(evaluate, forward, *others), *inputs)[1]((seed,))
 
     types = [*map(aval, inputs)], [*map(aval, others)], aval(eqns[-1].outvars[0])
-    with eqns[-1].ctx.manager:
+    with compat.settings_of(eqns[-1]):
         return Graph.of(jax.make_jaxpr(pull_back)(*types))
 
 

@@ -62,7 +62,7 @@ def known_function(eqn: JaxprEqn) -> Callable[..., jax.Array] | None:
     if compat.known_name(eqn) != "custom_jvp_call":
         return None
     body = eqn.params["call_jaxpr"]
-    name = compat.open_jaxpr(body)[0].debug_info.func_name
+    name = compat.function_name(body)
     if name not in _WITH_RULES or len(eqn.invars) != _WITH_RULES[name][1] or not eqn.outvars:
         return None
     dtype = aval(eqn.outvars[0]).dtype

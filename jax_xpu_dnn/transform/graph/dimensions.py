@@ -11,8 +11,9 @@ from collections.abc import Iterator, Sequence
 
 from jax.extend.core import JaxprEqn, Var
 
+from jax_xpu_dnn import compat
 from jax_xpu_dnn.transform.graph import axes
-from jax_xpu_dnn.transform.graph.graph import REDUCTIONS, Atom, Graph, aval, variables
+from jax_xpu_dnn.transform.graph.graph import Atom, Graph, aval, variables
 
 _Axis = tuple[Var, int]
 
@@ -24,7 +25,7 @@ def _paired_axes(graph: Graph, eqn: JaxprEqn) -> Iterator[tuple[_Axis, _Axis]]:
     """Each axis of an operand, with the axis of the result that it becomes."""
     for operand in variables(eqn.invars):
         shape = aval(operand).shape
-        if eqn.primitive.name in REDUCTIONS:
+        if eqn.primitive.name in compat.REDUCTIONS:
             move = axes.dropping(eqn.params["axes"], len(shape))
         elif (copy := axes.of_copy(eqn)) is not None:
             move = copy

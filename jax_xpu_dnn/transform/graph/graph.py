@@ -18,15 +18,6 @@ from jax_xpu_dnn import compat
 
 Atom = Var | Literal
 
-ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp
-    convert_element_type copy cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor fma fmuladd
-    ge gt integer_pow is_finite le log log1p log2 logistic lt max min mul name ne neg not
-    one_minus_square or pow pvary reduce_precision rem round rsqrt select_n sign sin sinh sqrt
-    square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
-)
-REDUCTIONS = frozenset(f"reduce_{name}" for name in ("sum", "prod", "max", "min", "and", "or"))
-
 _LONGEST_PATTERN = 8
 
 # What `Graph.scalar` computes. The last two are how `jnp.var` checks its degrees of freedom.
@@ -201,7 +192,7 @@ class Builder:
     ) -> list[Atom]:
         """Appends the equations of `function(*operands)` in the name of `eqn`, for its results."""
         jaxpr = self.trace(eqn, function, operands)
-        return self.inline(jaxpr, _renamed(self._replaced, operands), eqn)
+        return self.inline(jaxpr, _renamed(self._replaced, operands), eqn, replaces_caller=True)
 
     def trace(self, eqn: JaxprEqn, function: Callable[..., Any], operands: Sequence[Atom]) -> Any:
         """The jaxpr of a function that is to stand in the place of `eqn`.
@@ -210,14 +201,19 @@ class Builder:
         arguments are traced once for each list of types.
         """
         types = tuple(map(aval, operands))
-        key = _identity(function), types, eqn.ctx
+        key = _identity(function), types, compat.settings_key(eqn)
         if key not in self._traces:
-            with eqn.ctx.manager:
+            with compat.settings_of(eqn):
                 self._traces[key] = jax.make_jaxpr(function)(*types)
         return self._traces[key]
 
     def inline(
-        self, jaxpr: Any, operands: Sequence[Atom], caller: JaxprEqn | None = None
+        self,
+        jaxpr: Any,
+        operands: Sequence[Atom],
+        caller: JaxprEqn | None = None,
+        *,
+        replaces_caller: bool = False,
     ) -> list[Atom]:
         """Appends a copy of a jaxpr's equations, and returns its results."""
         jaxpr, constants = compat.open_jaxpr(jaxpr)
@@ -228,12 +224,14 @@ class Builder:
         for eqn in jaxpr.eqns:
             info = eqn.source_info
             if caller is not None:
-                info = info.replace(name_stack=caller.source_info.name_stack + info.name_stack)
+                info = compat.source_within(caller, eqn, replaces_caller=replaces_caller)
             outvars = [Var(var.aval) for var in eqn.outvars]
             copied = eqn.replace(_renamed(names, eqn.invars), outvars, source_info=info)
             results: Sequence[Atom] = outvars
             if compat.is_plain_jit(eqn) and not self._repeats_itself(eqn.params["jaxpr"]):
-                results = self.inline(eqn.params["jaxpr"], copied.invars, copied)
+                results = self.inline(
+                    eqn.params["jaxpr"], copied.invars, copied, replaces_caller=replaces_caller
+                )
             else:
                 self._eqns.append(copied)
             names.update(zip(eqn.outvars, results, strict=True))

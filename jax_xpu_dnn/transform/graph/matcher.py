@@ -24,8 +24,9 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Primitive, Var
 from jax.typing import DTypeLike
 
+from jax_xpu_dnn import compat
 from jax_xpu_dnn.transform.graph import axes, dimensions, terms
-from jax_xpu_dnn.transform.graph.graph import REDUCTIONS, Atom, Graph, aval
+from jax_xpu_dnn.transform.graph.graph import Atom, Graph, aval
 from jax_xpu_dnn.transform.graph.terms import Constant, Operand, Term
 
 # In place of a parameter's axes: it matches a number that is known while tracing.
@@ -116,7 +117,7 @@ class Pattern:
                 term = Term("either", tuple(eqn.invars))
             elif term.name is None:
                 raise NotImplementedError(f"a pattern cannot have the equation {eqn}")
-            elif term.name == "mean" or term.name in REDUCTIONS:
+            elif term.name == "mean" or term.name in compat.REDUCTIONS:
                 (axis,) = term.eqns[-1].params["axes"]
                 label = names[aval(term.eqns[-1].invars[0]).shape[axis]]
             nodes[source] = _Node(term.name, tuple(map(node, term.operands)), label)

@@ -28,7 +28,7 @@ from jax.extend.core import JaxprEqn, Var
 from jax_xpu_dnn import compat
 from jax_xpu_dnn.transform.graph import axes
 from jax_xpu_dnn.transform.graph.derivative_rules import known_function
-from jax_xpu_dnn.transform.graph.graph import ELEMENTWISE, REDUCTIONS, Atom, Graph, aval
+from jax_xpu_dnn.transform.graph.graph import Atom, Graph, aval
 
 COMMUTATIVE = frozenset({"add", "mul", "max", "min"})
 
@@ -158,7 +158,7 @@ def _spelled(graph: Graph, eqn: JaxprEqn) -> Term:
     name = compat.known_name(eqn)
     if name == "custom_jvp_call":
         return Term(known_function(eqn), tuple(eqn.invars), (eqn,))
-    is_plain = name in ELEMENTWISE or name in REDUCTIONS
+    is_plain = name in compat.ELEMENTWISE or name in compat.REDUCTIONS
     if not is_plain or not compat.set_parameters(eqn).keys() <= {"y", "axes", "out_sharding"}:
         return _OPAQUE
     if name in ("pow", "integer_pow", "square", "rsqrt"):

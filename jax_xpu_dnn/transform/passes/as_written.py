@@ -17,6 +17,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from jax_xpu_dnn import compat
 from jax_xpu_dnn.api.geometry import inverse, permuted
 from jax_xpu_dnn.backends import cpu_choice
 from jax_xpu_dnn.core.call import Call
@@ -25,7 +26,7 @@ from jax_xpu_dnn.operations.convolution import Convolution, channels_last
 from jax_xpu_dnn.operations.matmul import Matmul, from_dimension_numbers
 from jax_xpu_dnn.transform.context import Context
 from jax_xpu_dnn.transform.graph import axes
-from jax_xpu_dnn.transform.graph.graph import ELEMENTWISE, REDUCTIONS, Atom, Graph, aval
+from jax_xpu_dnn.transform.graph.graph import Atom, Graph, aval
 
 # From this depth on, the sums take much longer than writing the result and reading it again.
 _DEEP = 128
@@ -35,7 +36,7 @@ def _is_computed(graph: Graph, operand: Atom) -> bool:
     """Whether XLA can compute this array element by element, and need not store it."""
     eqn = next((eqn for eqn in graph.ancestors(operand) if axes.of(eqn) is None), None)
     fusible = ("broadcast_in_dim", "concatenate", "dynamic_slice", "iota", "pad", "rev", "slice")
-    return eqn is not None and (eqn.primitive.name in ELEMENTWISE or eqn.primitive.name in fusible)
+    return eqn is not None and eqn.primitive.name in compat.ELEMENTWISE.union(fusible)
 
 
 def _is_only_reduced(graph: Graph, eqn: JaxprEqn) -> bool:
@@ -44,8 +45,8 @@ def _is_only_reduced(graph: Graph, eqn: JaxprEqn) -> bool:
         users = {id(user): user for user in graph.users(eqn.outvars[0])}
         if len(users) != 1 or (user := users.popitem()[1]) is None:
             return False
-        if user.primitive.name not in ELEMENTWISE:
-            return user.primitive.name in REDUCTIONS
+        if user.primitive.name not in compat.ELEMENTWISE:
+            return user.primitive.name in compat.REDUCTIONS
         eqn = user
     return False
 

@@ -26,7 +26,7 @@ def call_of(eqn: JaxprEqn) -> Call | None:
 
 
 def is_lax_contraction(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name in from_lax.CONTRACTIONS
+    return eqn.primitive.name in compat.CONTRACTIONS
 
 
 def why_lax_keeps(eqn: JaxprEqn) -> str | None:

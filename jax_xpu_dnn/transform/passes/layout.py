@@ -20,31 +20,10 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from jax_xpu_dnn import compat, primitives
 from jax_xpu_dnn.core.call import Call
 from jax_xpu_dnn.transform.context import Context
-from jax_xpu_dnn.transform.graph import axes, evaluator
+from jax_xpu_dnn.transform.graph import axes
 from jax_xpu_dnn.transform.graph.derivative_rules import known_function
-from jax_xpu_dnn.transform.graph.graph import ELEMENTWISE, REDUCTIONS, Atom, Builder, Graph, aval
+from jax_xpu_dnn.transform.graph.graph import Atom, Builder, Graph, aval
 from jax_xpu_dnn.transform.passes.contractions import call_of
-
-# The parameter that names the axis along which a primitive works.
-_ONE_AXIS = {"concatenate": "dimension", "split": "axis"}
-
-# The parameters that have an entry for each axis, and the entry that leaves an axis of size 1 be.
-_WINDOW = {
-    "window_dimensions": 1,
-    "window_strides": 1,
-    "padding": (0, 0),
-    "base_dilation": 1,
-    "window_dilation": 1,
-}
-_PER_AXIS: dict[str, dict[str, Any]] = {
-    "reduce_window_sum": _WINDOW,
-    "reduce_window_max": _WINDOW,
-    "reduce_window_min": _WINDOW,
-    "select_and_scatter_add": _WINDOW,
-    "select_and_gather_add": _WINDOW,
-    "pad": {"padding_config": (0, 0, 0)},
-    "slice": {"start_indices": 0, "limit_indices": 1, "strides": 1},
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,25 +76,25 @@ class _Writer(Builder):
         if params == eqn.params and [*map(aval, arrays)] == [*map(aval, eqn.invars)]:
             self.keep(eqn.replace(invars=list(arrays)))
             return eqn.outvars
-        return self.emit(eqn, functools.partial(evaluator.bind, eqn.primitive, **params), arrays)
+        return self.emit(eqn, functools.partial(compat.bind, eqn.primitive, **params), arrays)
 
 
 def _permuted_params(eqn: JaxprEqn, image: _View) -> dict[str, Any] | None:
     """The parameters that do to the image's array what `eqn` does to its value, if any do."""
     name, params, move = eqn.primitive.name, dict(eqn.params), image.axes_in_array
-    if name in ELEMENTWISE:
+    if name in compat.ELEMENTWISE:
         return params if params.get("sharding") is None else None
-    if name in _ONE_AXIS:
-        axis = move[params[_ONE_AXIS[name]]]
-        return None if axis is None else params | {_ONE_AXIS[name]: axis}
-    if name not in _PER_AXIS:
+    if name in compat.AXIS_PARAMETER:
+        axis = move[params[compat.AXIS_PARAMETER[name]]]
+        return None if axis is None else params | {compat.AXIS_PARAMETER[name]: axis}
+    if name not in compat.PER_AXIS_PARAMETERS:
         return None
     # Among equal values a pool picks the first, so its window's axes must keep their order.
     sizes = params.get("window_dimensions", ())
     window = [axis for axis, n in zip(move, sizes, strict=False) if n > 1 and axis is not None]
     if window != sorted(window):
         return None
-    for key, neutral in _PER_AXIS[name].items():
+    for key, neutral in compat.PER_AXIS_PARAMETERS[name].items():
         if (entries := params.get(key)) is not None:
             if any(entries[index] != neutral for index, axis in enumerate(move) if axis is None):
                 return None
@@ -141,11 +120,11 @@ def _in_image_layout(writer: _Writer, eqn: JaxprEqn, views: Sequence[_View]) -> 
     if not images or not eqn.outvars or compat.unknown_parameters(eqn):
         return None
     name, result = eqn.primitive.name, aval(eqn.outvars[0])
-    if name in REDUCTIONS:
+    if name in compat.REDUCTIONS:
         is_plain = not any(map(compat.is_partitioned, (aval(eqn.invars[0]), result)))
         return [_reduce(writer, eqn, views[0])] if is_plain else None
     function = known_function(eqn)
-    is_elementwise = name in ELEMENTWISE or function is not None
+    is_elementwise = name in compat.ELEMENTWISE or function is not None
     for image, atom in images:
         if aval(atom).ndim == 0 or (is_elementwise and aval(atom).shape != result.shape):
             continue

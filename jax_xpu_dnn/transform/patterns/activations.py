@@ -16,9 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
+from jax_xpu_dnn import compat
 from jax_xpu_dnn.core import epilogue
 from jax_xpu_dnn.transform.graph import axes, matcher
-from jax_xpu_dnn.transform.graph.graph import ELEMENTWISE, Graph, aval
+from jax_xpu_dnn.transform.graph.graph import Graph, aval
 from jax_xpu_dnn.transform.graph.matcher import SCALAR, Pattern
 
 # "round" is left out: it would turn the fused step's finer rounding into a jump of 1.
@@ -57,7 +58,10 @@ def _followers(graph: Graph, source: Var) -> Iterator[Var]:
     found = [source]
     for var in found:
         for user in graph.users(var)[:_MOST_EQUATIONS]:
-            is_elementwise = user and user.primitive.name in (*ELEMENTWISE, "custom_jvp_call")
+            is_elementwise = user and user.primitive.name in (
+                *compat.ELEMENTWISE,
+                "custom_jvp_call",
+            )
             if not user or not is_elementwise or len(user.outvars) != 1:
                 continue
             result = user.outvars[0]

@@ -1,5 +1,6 @@
-"""What differs between versions of JAX: the names of calls, and the parameters of equations."""
+"""The names of primitives, their parameters, and what becomes of a parameter that is new."""
 
+import gc
 import inspect
 
 import jax
@@ -7,11 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.extend.core import jaxprs_in_params, primitives
+from jax.extend.core import Primitive, jaxprs_in_params, primitives
 
 import jax_xpu_dnn as xdnn
 from jax_xpu_dnn import compat
-from jax_xpu_dnn.api import from_lax
 from jax_xpu_dnn.transform import nested, rewrite
 from jax_xpu_dnn.transform.context import Context
 from jax_xpu_dnn.transform.graph.graph import Graph, aval
@@ -36,6 +36,15 @@ needs_reduction_order = pytest.mark.skipif(
     "reduction_order" not in inspect.signature(lax.dot_general).parameters,
     reason="this version of JAX has no reduction_order",
 )
+
+
+def test_every_listed_name_is_that_of_a_primitive():
+    listed = {*compat.equations._KNOWN_PARAMETERS, *compat.ELEMENTWISE, *compat.REDUCTIONS}
+    listed |= {*compat.CALLS, *compat.CUSTOM_RULES, *compat.PER_AXIS_PARAMETERS}
+    since_the_oldest = {"fma", "fmuladd", "log2", "one_minus_square"}
+    existing = {each.name for each in gc.get_objects() if issubclass(type(each), Primitive)}
+    missing = listed - since_the_oldest - existing
+    assert not missing, f"JAX has renamed or removed {missing}, which the passes look for"
 
 
 def in_closed_call(a, b):
@@ -116,7 +125,8 @@ def network(x, w):
 
 def test_every_parameter_that_this_version_sets_is_known():
     found = equations(jax.value_and_grad(network, (0, 1)), X, W) + equations(network, X, W)
-    assert not {e.primitive.name: u for e in found if (u := compat.unknown_parameters(e))}
+    unknown = {e.primitive.name: u for e in found if (u := compat.unknown_parameters(e))}
+    assert not unknown, "the passes leave these alone until `compat/equations.py` lists them"
 
 
 def _with_option(graph, name, value):
@@ -167,7 +177,7 @@ def test_an_equation_with_an_unknown_parameter_reaches_lax_unchanged(
     assert expected and _with_the_option(rewrite.run_passes(graph, context)) == expected
 
 
-@pytest.mark.parametrize("name", from_lax.CONTRACTIONS)
+@pytest.mark.parametrize("name", compat.CONTRACTIONS)
 def test_an_unknown_parameter_is_a_reason_only_if_it_is_set(training_step, name, native):
     unset = _replaced(_with_option(training_step, name, lambda _: None))
     assert name not in {eqn.primitive.name for eqn in unset.eqns}

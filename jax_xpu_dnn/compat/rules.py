@@ -1,0 +1,34 @@
+"""The tables of rules that JAX keeps for primitives, and has no public way to extend."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from jax.experimental import checkify
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+
+def allow_jax_partitioning(primitive: Primitive) -> None:
+    """For a primitive that only ever sees whole or local arrays, and so needs no partitioning.
+
+    The option `jax_partitioning`, of jax 0.12, wants a rule for every primitive under an explicit
+    mesh. A rule that returns None has the primitive bound as it is.
+    """
+    if hasattr(mlir, "collective_rules"):
+        mlir.collective_rules[primitive] = lambda *types, **params: None
+
+
+def set_checkify_rule(primitive: Any, rule: Callable[..., Any]) -> None:
+    """`rule(error, enabled_errors, *operands, **params)` gives the new error and the results.
+
+    The table is private to JAX. A release that moves it is no reason to stop.
+    """
+
+    def adapted(*args: Any, **params: Any) -> Any:
+        has_context = not isinstance(args[0], checkify.Error)  # From jax 0.11.
+        return rule(*args[has_context:], **params)
+
+    getattr(sys.modules[checkify.Error.__module__], "error_checks", {})[primitive] = adapted

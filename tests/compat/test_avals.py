@@ -1,0 +1,37 @@
+"""What types say of devices."""
+
+import jax
+import jax.numpy as jnp
+
+from jax_xpu_dnn import compat
+
+MESH = jax.sharding.AbstractMesh((2,), ("batch",), (jax.sharding.AxisType.Explicit,))
+
+
+def with_spec(spec):
+    return jax.core.ShapedArray((4, 4), jnp.float32, sharding=jax.NamedSharding(MESH, spec))
+
+
+def test_a_type_shows_its_explicit_sharding():
+    types = jax.typeof(jnp.ones(2)), with_spec(jax.P()), with_spec(jax.P(None, "batch"))
+    found = list(map(compat.is_partitioned, types))
+    assert found == [False, False, True], "a type's spec no longer has an entry for each axis"
+
+
+def test_a_type_shows_a_deferred_sum():
+    specs = jax.P("batch"), jax.P(unreduced={"batch"}), jax.P(reduced={"batch"})
+    found = [compat.defers_a_sum(with_spec(spec)) for spec in specs]
+    assert found == [False, True, True], "JAX marks unreduced and reduced arrays another way"
+
+
+def test_a_type_shows_the_axes_along_which_it_varies():
+    found = []
+
+    def body(split, whole):
+        found.extend(compat.varying_axes(jax.typeof(x)) for x in (split, whole))
+        return split
+
+    mesh = jax.make_mesh((1,), ("batch",), (jax.sharding.AxisType.Auto,))
+    specs = {"in_specs": (jax.P("batch"), jax.P()), "out_specs": jax.P("batch")}
+    jax.eval_shape(jax.shard_map(body, mesh=mesh, **specs), jnp.ones(2), jnp.ones(2))
+    assert found == [{"batch"}, set()], "shard_map records its varying axes another way"
