@@ -49,7 +49,7 @@ from jax_xpu_dnn.compat.model_state import (
     nnx_object_types,
     nnx_unflattener,
 )
-from jax_xpu_dnn.compat.rules import allow_jax_partitioning, set_checkify_rule
+from jax_xpu_dnn.compat.rules import allow_jax_partitioning, set_checkify_rule, set_dead_code_rule
 from jax_xpu_dnn.compat.source_info import is_from_backward_pass, source_of, source_within
 from jax_xpu_dnn.compat.tracing import (
     NamedFunction,
@@ -103,6 +103,7 @@ __all__ = [
     "partitioning_attributes",
     "refuses_handler",
     "set_checkify_rule",
+    "set_dead_code_rule",
     "set_parameters",
     "settings_key",
     "settings_of",

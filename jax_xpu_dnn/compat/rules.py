@@ -1,4 +1,4 @@
-"""The tables of rules that JAX keeps for primitives, and has no public way to extend."""
+"""The tables of rules that JAX keeps for primitives, where they are private or have changed."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 from jax.experimental import checkify
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import mlir, partial_eval
 
 
 def allow_jax_partitioning(primitive: Primitive) -> None:
@@ -19,6 +19,14 @@ def allow_jax_partitioning(primitive: Primitive) -> None:
     """
     if hasattr(mlir, "collective_rules"):
         mlir.collective_rules[primitive] = lambda *types, **params: None
+
+
+def set_dead_code_rule(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """`rule(used_results, eqn)` gives which operands are used, and the new equation or None.
+
+    jax 0.12 passes one more argument between the two, which matters only for references.
+    """
+    partial_eval.dce_rules[primitive] = lambda used, *others: rule(used, others[-1])
 
 
 def set_checkify_rule(primitive: Any, rule: Callable[..., Any]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn, Primitive
-from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.interpreters import ad, batching, mlir
 
 from jax_xpu_dnn import compat, operations
 from jax_xpu_dnn.backends import selection
@@ -70,7 +70,7 @@ def _define(name: str) -> Primitive:
     ad.primitive_jvps[primitive] = functools.partial(derivatives.jvp, bind_all)
     ad.primitive_transposes[primitive] = functools.partial(derivatives.transpose, bind_all)
     batching.primitive_batchers[primitive] = _batch
-    partial_eval.dce_rules[primitive] = _drop_unused
+    compat.set_dead_code_rule(primitive, _drop_unused)
     debugging.support_checkify(primitive)
     compat.allow_jax_partitioning(primitive)
     for platform in (None, *selection.PLATFORMS):

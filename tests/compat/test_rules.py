@@ -19,6 +19,18 @@ def identity():
     return primitive
 
 
+def test_the_removal_of_dead_code_calls_our_rule(identity):
+    seen = []
+
+    def rule(used, eqn):
+        seen.append((list(used), eqn.primitive))
+        return used, eqn if any(used) else None
+
+    compat.set_dead_code_rule(identity, rule)
+    jax.jit(lambda x: (identity.bind(x), x)[1]).lower(1.0)
+    assert seen == [([False], identity)], "the rules for dead code take other arguments"
+
+
 def test_checkify_calls_our_rule(identity):
     compat.set_checkify_rule(identity, lambda error, enabled, x: (error, x + len(enabled)))
     _, result = checkify.checkify(identity.bind, checkify.nan_checks)(jnp.zeros(()))
