@@ -12,10 +12,10 @@ from jax_xpu_dnn.transform.graph.graph import Graph
 from jax_xpu_dnn.transform.passes import (
     contractions,
     fusion,
+    gradient_sums,
     layout,
     normalization,
     pooling,
-    sums,
 )
 
 
@@ -24,10 +24,10 @@ def _rewrite_nested_programs(graph: Graph, context: Context) -> Graph:
 
 
 PASSES: list[Pass] = [
-    sums.simplify,
+    gradient_sums.factor_out,
     contractions.replace,
     fusion.fuse,
-    normalization.take_over,
+    normalization.fuse_forward_half,
     layout.put_off_transposes,
     _rewrite_nested_programs,
     # After the layout, which decides what is fast. It is last because its pools are nested

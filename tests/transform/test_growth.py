@@ -1,12 +1,14 @@
 """The rewritten program grows in step with the original, however long or shared that is."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
 
 import jax_xpu_dnn as xdnn
-from tests.transform.checks import check_values, conv, equations, random
+from tests.transform.checks import check_values, conv, conv_first, equations, random
 
 # Longer than Python's limit on recursion.
 LONG = 1100
@@ -46,6 +48,23 @@ def test_one_sum_behind_many_scales():
 def test_sums_on_both_sides_of_the_limit_on_factors_agree_with_jit():
     x, scale = random((2, 3, 4), (4,))
     check_values(gradient(repeated(jnp.multiply, 14)), x, 1 + scale / 10)
+
+
+def test_equal_layers_share_their_traces(monkeypatch):
+    def layer(x, w):
+        y = conv_first(x, w)
+        return jnp.sin((y - y.mean((0, 2, 3), keepdims=True)) * w[0, :, :1, :1])
+
+    def traces(layers):
+        counted = mock.Mock(wraps=jax.make_jaxpr)
+        with monkeypatch.context() as patch:
+            patch.setattr(jax, "make_jaxpr", counted)
+            xdnn.accelerate(gradient(repeated(layer, layers))).trace(x, w)
+        return counted.call_count
+
+    x, w = random((2, 3, 4, 4), (3, 3, 3, 3))
+    few = traces(3)
+    assert traces(9) <= few
 
 
 def test_a_constant_behind_many_casts():

@@ -14,6 +14,8 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 import jax_xpu_dnn as xdnn
+from jax_xpu_dnn.transform import rewrite
+from jax_xpu_dnn.transform.graph.graph import Replacement, rebuild
 from tests.transform.checks import (
     assert_same,
     check,
@@ -84,6 +86,18 @@ NESTED = {
 @pytest.mark.parametrize("name", NESTED)
 def test_nested_programs_have_no_stock_contraction(name):
     assert not any(map(has_stock_contraction, check(NESTED[name], X, W)))
+
+
+def test_a_new_pass_reaches_a_loop_that_holds_only_its_pattern(monkeypatch):
+    def sines_to_cosines(graph, context):
+        sines = (eqn for eqn in graph.eqns if eqn.primitive.name == "sin")
+        return rebuild(graph, [Replacement(eqn, lax.cos, eqn.invars) for eqn in sines])
+
+    def loop(step, x):
+        return lax.fori_loop(0, 2, lambda _, x: jax.checkpoint(step)(x), x)
+
+    monkeypatch.setattr(rewrite, "PASSES", [sines_to_cosines, *rewrite.PASSES])
+    assert_same(xdnn.accelerate(loop)(jnp.sin, X), loop(jnp.cos, X))
 
 
 def test_while_loop():

@@ -157,7 +157,7 @@ def is_faster(
 
 
 def reason(eqn: JaxprEqn) -> str:
-    """For people to read, about an equation that stayed."""
+    """Why an equation stayed as it was written, for `explain`."""
     lhs, rhs, result = map(aval, (*eqn.invars, *eqn.outvars))
     if eqn.primitive.name != "dot_general":
         return "with so few channels or pixels, XLA's loop is faster than our kernels"

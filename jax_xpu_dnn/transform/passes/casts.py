@@ -1,4 +1,8 @@
-"""Lets a matmul read a factor from before the cast that widened it: no wide copy is written."""
+"""Lets a matmul read a factor from before the cast that widened it: no wide copy is written.
+
+before:  dot_general(x, w.T.astype(f32))
+after:   matmul(x, w.T)
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,11 @@
-"""The pass that puts our primitives in place of lax's convolutions and matmuls."""
+"""The pass that puts our primitives in place of lax's convolutions and matmuls.
+
+    before:  conv_general_dilated(x, w), channels-first
+    after:   to_nchw(convolution(to_nhwc(x), to_hwio(w)))
+
+`convolution_gradients` finds the backward passes among them, `casts` reads a factor from before its
+cast, and `as_written` decides which are faster in XLA.
+"""
 
 from __future__ import annotations
 

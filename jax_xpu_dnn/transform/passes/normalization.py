@@ -1,9 +1,11 @@
-"""The pass that gives our kernels the forward half of a normalization in training.
+"""The pass that gives our kernels the forward half of a batch norm in training.
 
-Its statistics stay with XLA. What follows them, from `x - mean` to the activation, becomes the
-steps of an elementwise call. The gain is in memory: the result lives until the backward pass, so
-it lands on fresh pages, and our kernels ask for huge ones. The backward pass keeps the equations
-that it needs, which XLA recomputes inside its own loops.
+    before:  y = convolution(x, w);  relu((y - mean(y)) * scale + bias)
+    after:   y = convolution(x, w);  elementwise(y, steps=[sub mean(y), mul scale, add bias, relu])
+
+The statistics stay with XLA. The gain is in memory: the result lives until the backward pass, so it
+lands on fresh pages, and our kernels ask for huge ones. The backward pass keeps the equations that
+it needs, which XLA recomputes inside its own loops.
 """
 
 from __future__ import annotations
@@ -64,7 +66,7 @@ def _run(chain: Chain, layer: Call, x: jax.Array, *sources: jax.Array) -> jax.Ar
     return axes.apply(primitives.bind(call, *operands), chain.move)
 
 
-def take_over(graph: Graph, context: Context) -> Graph:
+def fuse_forward_half(graph: Graph, context: Context) -> Graph:
     if context.platform != "cpu" or not context.fuses or (forward := _forward_part(graph)) is None:
         return graph
     # Their gradients compare the result with an operand, which XLA may round otherwise than we do.

@@ -1,7 +1,11 @@
-"""Max- and min-pooling with a gradient in elementwise operations.
+"""The pass that gives max- and min-pools a gradient in elementwise operations.
+
+    before:  select_and_scatter_add(dy, x)
+    after:   winner = the tap that each window selects;  sum(where(winner == tap, dy, 0))
 
 XLA's CPU compiler turns lax's gradient, `select_and_scatter_add`, into a serial scatter. Here each
 window records which of its taps won, and each input element gathers from the windows that hold it.
+A pool that has not been differentiated yet gets a derivative rule that does the same.
 """
 
 from __future__ import annotations
@@ -11,6 +15,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -135,13 +140,13 @@ def _scatter(pool: _Pool, shape: Shape, winners: jax.Array, dy: jax.Array) -> ja
     return lax.slice(dx, start, [low + size for low, size in zip(start, shape, strict=True)])
 
 
-def _likely_shape(x: jax.Array) -> Shape:
+def _likely_shape(x: Any) -> Shape:
     """A symbolic size counts as a large one."""
     return tuple(1 << 10 if jax.export.is_symbolic_dim(n) else n for n in x.shape)
 
 
 def _taps_are_faster(pool: _Pool, shape: Shape) -> bool:
-    """Than lax's forward pass, which is slow where it has several short loops within each other."""
+    """Whether slices beat lax's forward pass, which is slow where it nests several short loops."""
     overlaps = pool.reads(shape) >= 2
     if pool.padded(shape) != shape:  # For our taps XLA first writes the padded input out.
         return len(pool.axes) > 1 and overlaps and pool.channels(shape) >= _MANY_CHANNELS
@@ -149,7 +154,7 @@ def _taps_are_faster(pool: _Pool, shape: Shape) -> bool:
 
 
 def _gathering_is_faster(pool: _Pool, shape: Shape) -> bool:
-    """Than lax's gradient, whose serial scatter has one step for each window."""
+    """Whether `_scatter` beats lax's gradient, which takes one serial step for each window."""
     taps, shifts, channels = math.prod(pool.window), math.prod(pool.shifts), pool.channels(shape)
     # Each element looks at every window that could hold it, even where the input has few.
     if taps > _MAX_TAPS or shifts > 4 * pool.reads(shape):

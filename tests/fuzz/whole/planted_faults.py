@@ -12,9 +12,9 @@ from jax_xpu_dnn import compat
 from jax_xpu_dnn.transform.passes import (
     chains,
     contractions,
+    gradient_sums,
     normalization,
     pooling,
-    sums,
 )
 from jax_xpu_dnn.transform.patterns import convolution_gradients
 from tests.fuzz.whole import checks
@@ -47,8 +47,8 @@ def flipped_twice(right, graph, kernel, spec):
     return right(graph, kernel, spec) and (kernel, spec)
 
 
-def without_its_sign(right, total, terms, *others):
-    return right(total, dataclasses.replace(terms, sign=1), *others)
+def without_its_sign(right, total, *values):
+    return right(dataclasses.replace(total, sign=1), *values)
 
 
 def slightly_too_large(right, *args):
@@ -68,7 +68,7 @@ FAULTS = [
     (last_of_equals, pooling, "_winners", ["extreme_pool", "exact blocks"]),
     (without_its_rule, compat, "bind_custom_call", ["custom_derivative"]),
     (flipped_twice, convolution_gradients, "_before_flip", ["convolution"]),
-    (without_its_sign, sums, "_sum", ["batch_norm"]),
+    (without_its_sign, gradient_sums, "_compute", ["batch_norm"]),
     (slightly_too_large, normalization, "_run", ["large"]),
     (slightly_too_large, contractions, "_with_type", []),
     (noise_from_other_windows, contractions, "_with_type", ["exact blocks"]),

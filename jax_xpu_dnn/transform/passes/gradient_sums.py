@@ -1,8 +1,11 @@
 """The pass that spares the sums in a normalization's gradient their full-sized temporaries.
 
-On CPU, XLA writes the terms of `sum(dy * scale)` out before it adds them up. `sum(dy) * scale`
-writes nothing, and several such sums turn out to be one. And for `sum(dy * (x - mean))` it keeps
-`x - mean` from the forward pass beside `x`: a third of a training step's temporary memory.
+    before:  sum(dy * scale)     sum(dy * (x - mean)), with `x - mean` kept from the forward pass
+    after:   sum(dy) * scale     the same, with `x - mean` computed again
+
+On a CPU, XLA writes the terms of the first sum out before it adds them up. The new form writes
+nothing, and several such sums turn out to be one. The stored `x - mean` is a third of a training
+step's temporary memory.
 
 Only sums that JAX wrote for a backward pass change. In a user's own, the order may be there to
 prevent an overflow.
@@ -40,8 +43,8 @@ class _Statistic:
     divides: bool = False
 
     def is_constant_along(self, axis: int) -> bool:
-        own = self.move[axis]
-        return own is None or aval(self.source).shape[own] == 1
+        source_axis = self.move[axis]
+        return source_axis is None or aval(self.source).shape[source_axis] == 1
 
 
 @dataclasses.dataclass
@@ -53,9 +56,16 @@ class _Terms:
     scales: list[_Statistic] = dataclasses.field(default_factory=list)
     mean: _Statistic | None = None  # To subtract from the second of two arrays.
 
-    @property
-    def statistics(self) -> list[_Statistic]:
-        return self.scales + ([self.mean] if self.mean else [])
+
+@dataclasses.dataclass(frozen=True)
+class _Sum:
+    """The new form of a sum. It names no variables, so equal layers share one trace."""
+
+    sign: int
+    scales: tuple[tuple[axes.Move, bool], ...]  # The move of each, and whether it divides.
+    mean: axes.Move | None
+    first_axes: tuple[int, ...]  # Summed before the scales are applied.
+    all_axes: tuple[int, ...]
 
 
 def _factorize(graph: Graph, total: JaxprEqn) -> tuple[_Terms, list[int]] | None:
@@ -106,22 +116,21 @@ def _factorize(graph: Graph, total: JaxprEqn) -> tuple[_Terms, list[int]] | None
     return terms, inner
 
 
-def _sum(total: JaxprEqn, terms: _Terms, inner: list[int], *values: jax.Array) -> jax.Array:
-    arrays = list(values[: len(terms.arrays)])
-    statistics = [
-        axes.apply(value, statistic.move)
-        for statistic, value in zip(terms.statistics, values[len(arrays) :], strict=True)
-    ]
-    if terms.mean:
+def _compute(total: _Sum, *values: jax.Array) -> jax.Array:
+    """Takes the scales, then the full arrays, then the mean if there is one."""
+    scales, arrays = values[: len(total.scales)], list(values[len(total.scales) :])
+    if total.mean is not None:
         # Where sum(dy) is NaN the result is not finite anyway. The point is the dependence on dy,
         # which stops XLA from merging this subtraction with that of the forward pass.
-        plain = arrays[0].sum(inner, keepdims=True)
-        arrays[1] -= jnp.where(jnp.isnan(plain), plain, statistics.pop())
-    result = functools.reduce(jnp.multiply, arrays).sum(inner, keepdims=True)
-    for scale, value in zip(terms.scales, statistics, strict=True):
-        result = result / value if scale.divides else result * value
-    result = result.sum(total.params["axes"])
-    return result if terms.sign > 0 else -result
+        mean = axes.apply(arrays.pop(), total.mean)
+        plain = arrays[0].sum(total.first_axes, keepdims=True)
+        arrays[1] -= jnp.where(jnp.isnan(plain), plain, mean)
+    result = functools.reduce(jnp.multiply, arrays).sum(total.first_axes, keepdims=True)
+    for (move, divides), scale in zip(total.scales, scales, strict=True):
+        scale = axes.apply(scale, move)
+        result = result / scale if divides else result * scale
+    result = result.sum(total.all_axes)
+    return result if total.sign > 0 else -result
 
 
 def _is_gradient_sum(eqn: JaxprEqn) -> bool:
@@ -137,7 +146,7 @@ def _is_gradient_sum(eqn: JaxprEqn) -> bool:
     )
 
 
-def simplify(graph: Graph, context: Context) -> Graph:
+def factor_out(graph: Graph, context: Context) -> Graph:
     if context.platform != "cpu":
         return graph
     replacements = []
@@ -145,10 +154,12 @@ def simplify(graph: Graph, context: Context) -> Graph:
         if not _is_gradient_sum(eqn) or (factorized := _factorize(graph, eqn)) is None:
             continue
         terms, inner = factorized
-        sources = [statistic.source for statistic in terms.statistics]
-        if any(aval(source).ndim for source in sources):
-            operands = [*terms.arrays, *sources]
-            replacements.append(
-                Replacement(eqn, functools.partial(_sum, eqn, terms, inner), operands)
-            )
+        scales = [scale.source for scale in terms.scales]
+        means = [terms.mean.source] if terms.mean else []
+        if any(aval(source).ndim for source in scales + means):
+            moves = tuple((scale.move, scale.divides) for scale in terms.scales)
+            mean = terms.mean.move if terms.mean else None
+            total = _Sum(terms.sign, moves, mean, tuple(inner), tuple(eqn.params["axes"]))
+            operands = [*scales, *terms.arrays, *means]
+            replacements.append(Replacement(eqn, functools.partial(_compute, total), operands))
     return rebuild(graph, replacements)
