@@ -16,6 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 import jax_xpu_dnn as xdnn
 from jax_xpu_dnn.transform import rewrite
 from jax_xpu_dnn.transform.graph.graph import Replacement, rebuild
+from jax_xpu_dnn.transform.passes.contractions import call_of
 from tests.transform.checks import (
     assert_same,
     check,
@@ -122,8 +123,8 @@ def test_late_rules_keep_the_backend_of_their_function():
     with xdnn.use_backend("xla"):
         jaxpr = jax.make_jaxpr(xdnn.accelerate(with_jvp))(X, W)
     gradient = with_gradients(lambda x, w: jax.extend.core.jaxpr_as_fun(jaxpr)(x, w)[0])
-    backends = {eqn.params.get("backend") for eqn in equations(gradient, X, W)}
-    assert backends - {None} == {"xla"}
+    calls = filter(None, map(call_of, equations(gradient, X, W)))
+    assert {call.backend for call in calls} == {"xla"}
 
 
 def test_outer_transformations():
