@@ -78,8 +78,8 @@ std::string kind_of(const Isa& isa, const std::string& target, const std::string
 
 bool serves(const xdnn::cpu::Microkernel& kernel, const std::string& target) {
   using enum xdnn::cpu::Form;
-  if (target == "elementwise") return false;
   if (target == "matmul") return kernel.form == kOuter || kernel.form == kDot;
+  if (!target.starts_with("convolution")) return false;
   if (!target.ends_with("weights")) return kernel.form != kGroupedGradient;
   // A weight gradient has 8 columns or more.
   const bool too_narrow = std::string_view(kernel.name).ends_with("narrow") && kernel.columns < 8;
@@ -95,6 +95,9 @@ std::set<std::string> all_kinds() {
         if (serves(*kernel, target)) kinds.insert(kind_of(isa, target, kernel->name));
       }
       if (target.starts_with("convolution")) kinds.insert(kind_of(isa, target, "Winograd"));
+      for (const char* rows : {"whole rows", "split rows"}) {
+        if (Request{target}.is_norm()) kinds.insert(kind_of(isa, target, rows));
+      }
     }
     kinds.insert(kind_of(isa, "matmul", "matrix-vector"));
     kinds.insert(kind_of(isa, "elementwise", "elementwise"));

@@ -51,7 +51,7 @@ void break_call(Random& random, Request& request) {
       operands.push_back(Tensor(operands.back()));
       break;
     case 2:
-      results.resize(random.of({0, 3}), Tensor(results[0]));
+      results.resize(random.of({0, request.is_norm() ? 5 : 3}), Tensor(results[0]));
       break;
     case 3:
       any_tensor(random, request).shape.push_back(1);
@@ -109,6 +109,9 @@ void disturb_call(Random& random, Request& request) {
     const Index kind = random.between(0, 7);
     if (kind == 0) tensor.type = random.of({kF32, kF64, kBF16, kF16, kI8, kU8, kI32, kU32});
     if (kind == 1 && request.is_convolution()) request.attributes["groups"] = extreme(random);
+    if (kind == 1 && request.is_norm()) request.attributes["axes"] = extreme(random);
+    if (kind == 6 && request.attributes.contains("keep_sum"))
+      request.attributes[random.of({"residual", "keep_sum"})] = random.one_in(2);
     if (kind == 2) std::swap(random.element(request.operands), random.element(request.operands));
     if ((kind == 3 || kind == 4) && tensor.rank() > 0) {
       Index& size = random.element(tensor.shape);

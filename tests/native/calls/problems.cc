@@ -257,6 +257,62 @@ Request random_elementwise(Random& random, Index work) {
   return request;
 }
 
+// The shape of x. Its rows are short, usual or longer than a task takes.
+List random_norm_shape(Random& random, Index axes, Index work) {
+  List shape;
+  do {
+    shape.resize(random.between(0, 4));
+    for (Index& size : shape) size = size_up_to(random, random.of({4, 70, 3000}));
+    for (Index i = 1; i < axes; ++i) shape.push_back(size_up_to(random, 6));
+    shape.push_back(random.one_in(8) ? random.between(4000, 50'000)
+                                     : size_up_to(random, random.of({40, 200, 5000})));
+  } while (24 * Tensor{kF32, shape}.elements() > work);
+  return shape;
+}
+
+Request random_norm(Random& random, Index work) {
+  const Index axes = random.of({1, 1, 1, 2, 3});
+  const List shape = random_norm_shape(random, axes, work);
+  List scale_shape = broadcastable(random, shape);
+  std::copy(shape.end() - axes, shape.end(), scale_shape.end() - axes);
+  const Type type = random.of({kF32, kBF16, kF16});
+  const auto any_type = [&] { return random.of({type, type, kF32, kBF16, kF16}); };
+  const float epsilon = random.of({1e-5f, 0.3f, 0.f});
+  Request request = {random.of({"layer_norm", "layer_norm", "rms_norm"}),
+                     {{type, shape}, {any_type(), scale_shape}},
+                     {{type, shape}},
+                     {{"axes", axes},
+                      {"epsilon", epsilon},
+                      {"epsilon_outside", epsilon == 0 || random.one_in(4) ? 0.01f : 0.f}}};
+  auto &operands = request.operands, &results = request.results;
+  const bool backward = random.one_in(2), residual = !backward && random.one_in(2);
+  const bool keep_sum = residual && random.one_in(2);
+  if (backward) {
+    request.target += "_backward";
+    results.resize(3, {kF32, scale_shape});
+  } else {
+    request.attributes["residual"] = residual, request.attributes["keep_sum"] = keep_sum;
+    if (residual) operands.insert(operands.begin(), {type, shape});
+    if (keep_sum) results.push_back({type, shape});
+  }
+  operands.push_back({any_type(), backward ? shape : scale_shape});
+  // Positive values have a mean that is large beside their spread.
+  for (Tensor& operand : operands) operand.fill(random, random.one_in(4));
+  if (operands[0].elements() > 0 && random.one_in(8))
+    operands[0].set_nan(random.between(0, operands[0].elements() - 1));
+  if (random.one_in(2)) {
+    add_steps_and_results(random, request, type);
+    return request;
+  }
+  // The kernels apply these steps themselves.
+  const std::string step =
+      backward ? random.of({"", "add"}) : random.of({"", "", "relu", "silu", "gelu", "gelu_erf"});
+  request.attributes["steps"] = step, request.attributes["index_strides"] = List();
+  results[0].type = any_type();
+  if (step == "add") operands.emplace_back(Tensor{results[0].type, shape}).fill(random);
+  return request;
+}
+
 Request random_contraction(Random& random, Index work) {
   const bool matmul = random.one_in(3);
   // The cheap draws would crowd out those that use several threads.
@@ -284,6 +340,7 @@ Request random_contraction(Random& random, Index work) {
 }  // namespace
 
 Request random_problem(Random& random, Index work) {
+  if (random.one_in(6)) return random_norm(random, work);
   return (random.one_in(12) ? random_elementwise : random_contraction)(random, work);
 }
 

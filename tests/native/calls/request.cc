@@ -14,10 +14,6 @@ T read(const unsigned char* bytes) {
   return value;
 }
 
-int fraction_bits(Type type) {
-  return type == kF64 ? 52 : type == kF32 ? 23 : type == kF16 ? 10 : 7;
-}
-
 double from_f16(std::uint16_t bits) {
   const int exponent = bits >> 10 & 31, fraction = bits & 1023;
   const double size = exponent == 0   ? fraction * 0x1p-24

@@ -25,6 +25,9 @@ inline bool is_byte(Type type) { return type == kI8 || type == kU8; }
 inline bool is_float(Type type) {
   return type == kF32 || type == kF64 || type == kBF16 || type == kF16;
 }
+inline int fraction_bits(Type type) {
+  return type == kF64 ? 52 : type == kF32 ? 23 : type == kF16 ? 10 : 7;
+}
 
 // SplitMix64. The C++ library's distributions differ from one implementation to the next.
 class Random {
@@ -73,8 +76,15 @@ struct Tensor {
 using Attribute = std::variant<bool, Index, List, std::string, float, std::vector<std::int32_t>>;
 
 // Without their prefix.
-inline constexpr const char* kTargets[] = {"convolution", "convolution_backward_data",
-                                           "convolution_backward_weights", "matmul", "elementwise"};
+inline constexpr const char* kTargets[] = {"convolution",
+                                           "convolution_backward_data",
+                                           "convolution_backward_weights",
+                                           "matmul",
+                                           "elementwise",
+                                           "layer_norm",
+                                           "layer_norm_backward",
+                                           "rms_norm",
+                                           "rms_norm_backward"};
 
 struct Request {
   std::string target;
@@ -89,8 +99,12 @@ struct Request {
 
   bool is_convolution() const { return target.starts_with("convolution"); }
   bool is_contraction() const { return is_convolution() || target == "matmul"; }
+  bool is_norm() const { return target.find("_norm") != std::string::npos; }
   // How many operands come before those of the steps.
-  Index main_operands() const { return !is_contraction() ? 1 : get<bool>("zero_points") ? 4 : 2; }
+  Index main_operands() const {
+    if (is_norm()) return 3 + (!target.ends_with("backward") && get<bool>("residual"));
+    return !is_contraction() ? 1 : get<bool>("zero_points") ? 4 : 2;
+  }
 
   std::string describe() const;
 };

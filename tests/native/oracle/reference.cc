@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstdio>
 
+#include "oracle/norms.h"
+
 namespace checks {
 namespace {
 
@@ -191,6 +193,7 @@ BeforeSteps contraction_sums(const Request& request) {
 }  // namespace
 
 Expected expected_results(const Request& request) {
+  if (request.is_norm()) return expected_norm(request);
   if (request.results[0].elements() == 0) return Expected(request.results.size());
   const auto [values, relative] =
       request.is_contraction() ? contraction_sums(request) : elementwise_input(request);
