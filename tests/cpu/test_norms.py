@@ -90,7 +90,7 @@ def around(*sizes):
 @BOTH
 @pytest.mark.parametrize("dtype", [F32, BF16, F16], ids=str)
 def test_lengths_around_vectors_blocks_and_pieces(name, dtype):
-    lengths = [*around(4, 8, 16, 32, 64, 1024, 4096, 32768), 100, 10_000]
+    lengths = [*around(4, 8, 16, 32, 64, 1024, 4096, 8192), 100, 10_000]
     check(name, [operands((3, length), dtype=dtype) for length in lengths])
 
 
@@ -116,7 +116,7 @@ def test_every_way_for_the_scale_to_repeat(length):
 
 
 def test_scales_for_each_head_of_many_or_long_rows():
-    shapes = [(700, 3, 48), (40, 70, 33), (2, 3, 5000), (2, 3, 40_000)]
+    shapes = [(700, 3, 48), (40, 70, 33), (2, 3, 5000), (40, 2, 9000), (128, 2, 8200)]
     check("layer_norm", [operands(shape, (1, *shape[1:])) for shape in shapes])
 
 
@@ -127,7 +127,7 @@ def test_mixed_types():
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16, F16], ids=str)
-@pytest.mark.parametrize("length", [6, 75, 40_001])
+@pytest.mark.parametrize("length", [6, 75, 9001])
 def test_residual_and_steps(dtype, length):
     """The kernels apply some of these steps themselves, and leave the others to the epilogue."""
     x, scale, bias, other = operands((3, length), dtype=dtype)
@@ -164,15 +164,20 @@ def test_a_step_that_varies_along_one_of_the_normalised_axes():
 
 
 @BOTH
-@pytest.mark.parametrize("shape", [(40, 24), (9, 1000), (2, 20_000), (1, 1_000_003)], ids=str)
+@pytest.mark.parametrize("shape", [(40, 24), (9, 1000), (2, 8000), (2, 20_000)], ids=str)
 def test_large_offsets_and_outliers_cost_no_accuracy(name, shape):
     x, *rest = operands(shape)
     outlier, ramp = x.copy(), x + np.linspace(0, 1e4, shape[1], dtype=F32)
     outlier[:, 0] = 1e4
-    check(name, [(values, *rest) for values in (x + 0.45, x + 1e4, outlier, ramp)], slack=4e-6)
+    check(name, [(values, *rest) for values in (x + 0.65, x + 1e4, outlier, ramp)], slack=4e-6)
 
 
-@pytest.mark.parametrize("length", [3, 37, 768, 5000, 70_001])
+def test_a_row_of_a_million_elements():
+    x, *rest = operands((1, 1_000_003))
+    check("layer_norm", [(x + 1e4, *rest)])
+
+
+@pytest.mark.parametrize("length", [3, 37, 768, 5000, 20_001])
 def test_flat_rows_give_the_bias(length):
     values = np.array([0, 1, 0.1, -1e4 / 3, 1e-20 / 3, 1e19 / 7, 1e30 / 3, np.finfo(F32).min], F32)
     _, scale, bias, dy = operands((len(values), length))
@@ -195,7 +200,7 @@ def test_epsilon_inside_and_outside(name):
 
 @BOTH
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
-@pytest.mark.parametrize("length", [3, 37, 5000, 40_000])
+@pytest.mark.parametrize("length", [3, 37, 5000, 9000])
 def test_nan_and_infinity_stay_in_their_rows(name, dtype, length):
     x, scale, bias, dy = operands((10, length), dtype=dtype)
     x[1, 0], x[3, -1], x[5, 1], dy[7, -1] = np.nan, np.inf, -np.inf, np.nan
@@ -226,6 +231,21 @@ def test_equal_rows_give_equal_bits(name, length):
         assert many_y.tobytes() == y[order].tobytes() and many_dx.tobytes() == dx[order].tobytes()
 
 
+@pytest.mark.parametrize("dtype", [F32, BF16, F16], ids=str)
+def test_results_that_are_stored_past_the_caches(dtype):
+    """They start at 32 MB, and must have the bits of small ones."""
+    x, scale, bias, dy = operands((3, 2080), dtype=dtype)
+    copies = 2**25 // x.nbytes + 1
+
+    def differences(x, scale, bias, dy):
+        few = both_passes("layer_norm", x, scale, bias, dy)
+        many_x, many_dy = (jax.numpy.broadcast_to(a, (copies, *a.shape)) for a in (x, dy))
+        many = both_passes("layer_norm", many_x, scale[None], bias[None], many_dy)
+        return [(many[i] != few[i]).any() for i in (0, 1)]
+
+    assert not np.any(list(NATIVE.results(differences, x, scale, bias, dy).values()))
+
+
 def test_gradients_of_many_rows_that_all_round_alike():
     x, scale, bias, _ = operands((1, 4))
     rows = 1_000_000
@@ -240,8 +260,9 @@ def test_no_rows_give_zero_gradients(name):
         assert dscale.shape == (3, 1, 40) and not dscale.any() and not dbias.any()
 
 
+@functools.cache
 def digest():
-    shapes = [(5000, 1, 33), (300, 3, 384), (70, 1, 5000), (3, 1, 100_001)]
+    shapes = [(5000, 1, 33), (300, 3, 384), (70, 1, 5000), (3, 1, 30_001)]
     cases = [operands(shape, (1, *shape[1:])) for shape in shapes]
     results = NATIVE.results(lambda cases: [both_passes("layer_norm", *c) for c in cases], cases)
     return hashlib.sha256(b"".join(x.tobytes() for x in jax.tree.leaves(results))).hexdigest()

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstring>
+#include <utility>
 
 #include "common/types.h"
 
@@ -80,6 +81,11 @@ struct GenericSimd {
     copy_few(to, from, bytes);
   }
 
+  // To an aligned address, past the caches if the processor can. Other threads may see the value
+  // only after this one has called `fence`.
+  static XDNN_INLINE void store_non_temporal(void* to, Words value) { store(to, value); }
+  static XDNN_INLINE void fence() {}
+
   // 16 bytes from each of the rows 0, 4, 8, ...
   static XDNN_INLINE Words load_quads(const Byte* from, Index stride) {
     Byte quads[Bytes];
@@ -103,6 +109,27 @@ struct GenericSimd {
   template <class T>
   static XDNN_INLINE PerWord<T> narrow(Ints values) {
     return __builtin_convertvector(values, PerWord<T>);
+  }
+
+  static XDNN_INLINE Floats from_bf16(Halves halves) {
+    return Floats(Words(widen<std::uint16_t>(halves)) << 16);
+  }
+
+  // The high half of each word is the value in bf16, rounded half to even.
+  static XDNN_INLINE Words round_to_bf16(Floats v) {
+    const Words bits = Words(v);
+    return v != v ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1);
+  }
+
+  template <int... Lane>
+  static XDNN_INLINE Shorts high_halves(Words a, Words b, std::integer_sequence<int, Lane...>) {
+    return __builtin_shufflevector(Shorts(a), Shorts(b), (2 * Lane + 1)...);
+  }
+
+  // The values of a, and then those of b.
+  static XDNN_INLINE Shorts pair_to_bf16(Floats a, Floats b) {
+    return high_halves(round_to_bf16(a), round_to_bf16(b),
+                       std::make_integer_sequence<int, Bytes / 2>{});
   }
 
   static XDNN_INLINE Floats from_f16(Halves halves) {

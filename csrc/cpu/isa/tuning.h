@@ -104,14 +104,21 @@ struct Tuning {
   Index norm_block_elements = 2048;
   // The most that are summed in f32.
   Index norm_piece_columns = 4096;
-  // A longer row would not stay in the cache beside its scale and its gradients.
-  Index norm_whole_row_columns = 32768;
+  // Rows are split between tasks if one would not stay in the cache beside its scale and gradients,
+  Index norm_whole_row_columns = 1 << 18;
+  // or if they are longer than this,
+  Index norm_unsplit_columns = 8192;
+  // and would make fewer tasks than this.
+  Index norm_whole_row_tasks = 16;
   // The rows that share a scale are split to reach this many tasks, as long as a task has
   Index norm_tasks = 64;
   // this many elements,
   Index norm_task_elements = 16384;
   // and enough rows to repay its own sums for dscale and dbias.
-  Index norm_gradient_part_rows = 32;
+  Index norm_gradient_part_rows = 16;
+  // A result this large would leave the last-level cache before it is read. Storing it past the
+  // caches spares reading its lines first.
+  Index norm_non_temporal_bytes = 32 << 20;
   // The multiply-adds that take as long as one element's forward pass.
   Index norm_element_work = 8;
 };

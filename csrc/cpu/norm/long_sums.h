@@ -21,12 +21,12 @@ struct RowMoments {
 
   // By the formulas of Chan, Golub and LeVeque, which cancel nothing.
   void include(const RowMoments& other) {
-    const double kept = count / (count + other.count), added = 1 - kept;
-    const double step = other.mean - mean, gradient_step = other.gradient_mean - gradient_mean;
     if (count == 0) {
       *this = other;
       return;
     }
+    const double kept = count / (count + other.count), added = 1 - kept;
+    const double step = other.mean - mean, gradient_step = other.gradient_mean - gradient_mean;
     count += other.count;
     mean += added * step;
     gradient_mean += added * gradient_step;
@@ -48,13 +48,11 @@ struct RowMoments {
 class GradientSums {
  public:
   // Returns zeros for the kernels to add to.
-  Rows start(Index rows, Index columns) {
-    // The kernels may touch two vectors, however short a row is.
-    const Index stride = round_up(4 * columns, 2 * kMaxVectorBytes);
+  Byte* start(Index rows, Index columns, Index stride) {
     rows_ = rows, columns_ = columns, count_ = rows * stride / 4, terms_ = 0, totals_ = nullptr;
     sums_ = {memory_.reserve(4 * count_), stride};
     std::fill_n(values(), count_, 0.f);
-    return sums_;
+    return sums_.data;
   }
 
   // Call it before the kernels add so many terms to each sum.

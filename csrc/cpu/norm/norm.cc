@@ -1,8 +1,9 @@
 // Layer norm and RMS norm. Each block of rows is read from memory once: the kernels measure it, and
-// then write its result while they prefetch the next block. Only rows too long for the cache are
-// read twice, in two rounds of tasks.
+// then write its result while they prefetch the next block. Rows that are very long, or long and
+// few, are split between tasks instead. They are read twice, in two rounds of tasks.
 #include <algorithm>
-#include <optional>
+#include <cstring>
+#include <vector>
 
 #include "cpu/gemm/output.h"
 #include "cpu/isa/isa.h"
@@ -43,6 +44,10 @@ struct Plan {
         addend = &step.operands[0];
     }
     direct = norm.steps.empty() || activation || addend;
+    const bool whole_lines =
+        (std::uintptr_t(norm.result.data) | rows_of(norm.result).stride) % 64 == 0;
+    non_temporal =
+        direct && whole_lines && norm.result.bytes() >= isa.tuning->norm_non_temporal_bytes;
   }
 
   // An array with the shape of x or of the scale.
@@ -60,14 +65,15 @@ struct Plan {
   // Whether the kernels write the result, with the one step that it may have, or leave f32 values
   // to the epilogue.
   bool direct = false;
+  bool non_temporal = false;
   const Op* activation = nullptr;
   const Array* addend = nullptr;
 };
 
-// Room for rows that the kernels and the epilogue may overrun by up to two vectors.
-FloatRows padded_rows(Scratch& memory, DType type, Index rows, Index columns) {
-  const Index stride = round_up(columns * size_of(type), 2 * kMaxVectorBytes);
-  return {{memory.reserve(rows * stride), stride}, type};
+// Room for f32 rows that the kernels and the epilogue may overrun by up to two vectors.
+FloatRows padded_rows(Scratch& memory, Index rows, Index columns) {
+  const Index stride = round_up(4 * columns, 2 * kMaxVectorBytes);
+  return {{memory.reserve(rows * stride), stride}, DType::kF32};
 }
 
 class Worker {
@@ -79,14 +85,20 @@ class Worker {
     block_.epsilon = problem_.epsilon;
     block_.epsilon_outside = problem_.epsilon_outside;
     block_.activation = plan.activation;
+    block_.non_temporal = plan.non_temporal;
     block_.next_stride = partition_.columns;
+  }
+
+  ~Worker() {
+    if (plan_.non_temporal) plan_.kernels.fence();
   }
 
   // The first round for split rows, which leaves the statistics of each piece in `long_rows`.
   void measure(const NormTask& task) {
     start(task);
-    partition_.for_blocks(task, [&](Interval rows, Index) {
-      read(rows, task.columns.first, false);
+    block_.only_measured = true;
+    partition_.for_blocks(task, [&](Interval rows, Index next) {
+      read(rows, task.columns.first, next, false);
       plan_.kernels.measure(block_, moments_);
       for (Index m = 0; m < rows.size(); ++m) {
         long_rows_[(rows.first + m) * partition_.pieces + task.piece] =
@@ -97,7 +109,7 @@ class Worker {
 
   void forward(const NormTask& task) {
     start(task);
-    block_.bias = parameter(problem_.bias, task, bias_memory_);
+    block_.bias = parameter(problem_.bias, task, bias_memory_).data;
     partition_.for_blocks(task, [&](Interval rows, Index next) {
       compute(plan_.kernels.normalize, rows, task.columns.first, next);
     });
@@ -105,8 +117,8 @@ class Worker {
 
   void backward(const NormTask& task, const SplitOutput& dscale, const SplitOutput& dbias) {
     start(task);
-    block_.dscale = dscale_.start(block_.period, block_.columns);
-    block_.dbias = dbias_.start(block_.period, block_.columns);
+    block_.dscale = dscale_.start(block_.period, block_.columns, block_.scale.stride);
+    block_.dbias = dbias_.start(block_.period, block_.columns, block_.scale.stride);
     partition_.for_blocks(task, [&](Interval rows, Index next) {
       const Index terms = block_.period == 1 ? rows.size() : rows.size() / block_.period;
       dscale_.make_room(terms), dbias_.make_room(terms);
@@ -126,37 +138,48 @@ class Worker {
     block_.scale = parameter(problem_.scale, task, scale_memory_);
   }
 
+  // Narrow rows are padded, and others dense.
   FloatRows copy_as_f32(FloatRows values, Index rows, Scratch& memory) const {
-    const FloatRows copy = padded_rows(memory, DType::kF32, rows, block_.columns);
+    const Index stride = plan_.narrow ? 2 * plan_.routines.vector_bytes : 4 * block_.columns;
+    const FloatRows copy = {{memory.reserve(rows * stride), stride}, DType::kF32};
     const Matrix matrix = {values.data, values.type, values.stride / size_of(values.type), 1};
     plan_.routines.convert(copy, DType::kF32, matrix, rows, block_.columns);
     return copy;
   }
 
+  // The task's part of the scale or the bias, in f32. Its stride does not depend on its type.
   Rows parameter(const Array& array, const NormTask& task, Scratch& memory) const {
     const FloatRows values = plan_.rows_of(array).at(task.scale_rows.first, task.columns.first);
-    return array.type == DType::kF32 && !plan_.narrow ? values
-                                                      : copy_as_f32(values, block_.period, memory);
+    if (array.type == DType::kF32 && !plan_.narrow) return {values.data, 4 * block_.columns};
+    return copy_as_f32(values, block_.period, memory);
   }
 
-  // Points the block at its x and dy. The residual is added on the way, unless `sum_is_stored`.
-  void read(Interval rows, Index column, bool sum_is_stored) {
+  // Points the block at its operands, and adds the residual on the way. `sum_is_stored` says that
+  // an earlier round has done so. `next` is the element at which the next block starts.
+  void read(Interval rows, Index column, Index next, bool sum_is_stored) {
     const auto in_block = [&](const Array& array) {
       return plan_.rows_of(array).at(rows.first, column);
     };
+    const auto in_next = [&](const Array& array) {
+      return std::uintptr_t(array.data) + next * size_of(array.type);
+    };
+    const Array& x = sum_is_stored ? problem_.sum : problem_.x;
+    const bool adds = problem_.residual.data && !sum_is_stored;
     block_.rows = rows.size();
-    block_.x = in_block(sum_is_stored ? problem_.sum : problem_.x);
+    block_.x = in_block(x);
     block_.dy = in_block(problem_.dy);
-    if (problem_.residual.data && !sum_is_stored) {
-      const Index row_bytes = block_.columns * size_of(block_.x.type);
-      const FloatRows sum =
-          problem_.sum.data
-              ? in_block(problem_.sum)
-              : FloatRows{{sum_memory_.reserve(block_.rows * row_bytes), row_bytes}, block_.x.type};
-      const Index joined = partition_.splits_rows ? 1 : block_.rows;
-      plan_.kernels.add(sum, block_.x, in_block(problem_.residual), block_.rows / joined,
-                        block_.columns * joined);
-      block_.x = sum;
+    block_.next_x = in_next(x);
+    block_.next_second = in_next(problem_.backward ? problem_.dy : adds ? problem_.residual : x);
+    if (plan_.addend) {
+      block_.addend = in_block(*plan_.addend);
+      block_.next_addend = in_next(*plan_.addend);
+    }
+    if (adds) {
+      const Index count = block_.rows * block_.columns;
+      Byte* sum = problem_.sum.data ? in_block(problem_.sum).data
+                                    : sum_memory_.reserve(count * size_of(x.type));
+      plan_.kernels.add(sum, block_.x.data, in_block(problem_.residual).data, x.type, count);
+      block_.x.data = sum;
     }
     if (plan_.narrow) {
       block_.x = copy_as_f32(block_.x, block_.rows, x_memory_);
@@ -191,22 +214,10 @@ class Worker {
   void compute(void (*kernel)(const NormBlock&, const Moments&), Interval rows, Index column,
                Index next) {
     const bool sum_is_stored = long_rows_ && problem_.sum.data;
-    read(rows, column, sum_is_stored);
+    read(rows, column, next, sum_is_stored);
     find_moments(rows.first);
-    const auto address = [&](const Array& array) {
-      return std::uintptr_t(array.data) + next * size_of(array.type);
-    };
-    block_.next_x = address(sum_is_stored ? problem_.sum : problem_.x);
-    block_.next_second = problem_.backward                          ? address(problem_.dy)
-                         : problem_.residual.data && !sum_is_stored ? address(problem_.residual)
-                                                                    : block_.next_x;
-    if (plan_.addend) {
-      block_.addend = plan_.rows_of(*plan_.addend).at(rows.first, column);
-      block_.next_addend = address(*plan_.addend);
-    }
-    block_.result = plan_.direct
-                        ? plan_.rows_of(problem_.result).at(rows.first, column)
-                        : padded_rows(value_memory_, DType::kF32, block_.rows, block_.columns);
+    block_.result = plan_.direct ? plan_.rows_of(problem_.result).at(rows.first, column)
+                                 : padded_rows(value_memory_, block_.rows, block_.columns);
     kernel(block_, moments_);
     if (!plan_.direct) apply_steps(rows.first, column);
   }
@@ -219,7 +230,7 @@ class Worker {
     }
     // A step's operand varies along only some of the normalised axes, so the epilogue's rows are
     // shorter than ours. It writes past the end of each, and therefore gets a copy.
-    const Rows copy = padded_rows(segment_memory_, DType::kF32, 1, smaller(width, block_.columns));
+    const Rows copy = padded_rows(segment_memory_, 1, smaller(width, block_.columns));
     for (Index m = 0; m < block_.rows; ++m) {
       for (Index n = 0, count; n < block_.columns; n += count) {
         const Index element = (first_row + m) * partition_.columns + column + n;

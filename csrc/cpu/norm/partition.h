@@ -6,6 +6,7 @@
 // of the scale. A task takes some rows of one period through some of their repeats.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 
 #include "common/problems/norm.h"
@@ -29,8 +30,12 @@ class NormPartition {
       : columns(problem.x.elements(problem.first_axis())),
         rows(problem.x.elements() / columns),
         scale_rows(problem.scale.elements() / columns),
-        pieces(ceil_div(columns, tuning.norm_piece_columns)),
-        splits_rows(columns > tuning.norm_whole_row_columns) {
+        pieces(ceil_div(columns, tuning.norm_piece_columns)) {
+    const Index part_rows = problem.backward ? tuning.norm_gradient_part_rows : 1;
+    const bool few_rows = rows < part_rows * tuning.norm_whole_row_tasks;
+    splits_rows =
+        columns > (few_rows ? tuning.norm_unsplit_columns : tuning.norm_whole_row_columns);
+
     const Array &x = problem.x, &scale = problem.scale;
     int axis = problem.first_axis();
     for (; axis > 0 && scale.shape[axis - 1] == x.shape[axis - 1]; --axis)
@@ -43,23 +48,23 @@ class NormPartition {
     repeat_rows_ = IndexMap(repeated, 0, axis, row_stride);
 
     const Index width = splits_rows ? columns / pieces : columns;
-    const Index block_rows = std::bit_floor(
-        std::size_t(std::clamp<Index>(tuning.norm_block_elements / width, 1, kMaxBlockRows)));
+    const Index fitting = std::clamp<Index>(tuning.norm_block_elements / width, 1, kMaxBlockRows);
+    const Index block_rows = splits_rows ? 1 : std::bit_floor(std::size_t(fitting));
     tile_ = even_piece(period_, block_rows);
     block_repeats_ = tile_ == period_ ? block_rows / period_ : 1;
 
     tasks_in_part_ = (splits_rows ? pieces : 1) * ceil_div(period_, tile_) * (scale_rows / period_);
     const Index repeats = rows / scale_rows;
-    const Index fewest_repeats = larger(ceil_div(tuning.norm_task_elements, tile_ * width),
-                                        problem.backward ? tuning.norm_gradient_part_rows : 1);
+    const Index fewest_repeats =
+        larger(ceil_div(tuning.norm_task_elements, tile_ * width), part_rows);
     // A power of two divides evenly among the usual numbers of threads.
     parts = std::bit_floor(std::size_t(
         larger(smaller(tuning.norm_tasks / tasks_in_part_, repeats / fewest_repeats), 1)));
   }
 
   const Index columns, rows, scale_rows;
-  const Index pieces;      // A row's statistics are put together from those of so many.
-  const bool splits_rows;  // Whether a task has one piece of its rows, or all.
+  const Index pieces;  // A row's statistics are put together from those of so many.
+  bool splits_rows;    // Whether a task has one piece of its rows, or all.
   Index parts;
 
   Index tasks() const { return tasks_in_part_ * parts; }
@@ -85,8 +90,8 @@ class NormPartition {
             period_rows_(digits.rest()) + tile.first};
   }
 
-  // Calls `visit(rows, next)` for each block of neighbouring rows. `next` is the index in x of the
-  // element at which the same thread will probably start after it.
+  // Calls `visit(rows, next)` for each block, which is contiguous in x. `next` is the index in x of
+  // the element at which the same thread will probably start after it.
   template <class Visit>
   void for_blocks(const NormTask& task, Visit visit) const {
     Index row = task.first_row + repeat_rows_(task.repeats.first);

@@ -12,6 +12,11 @@ namespace {
 struct Simd : GenericSimd<32> {
   static constexpr int kRegisters = 16;
 
+  static XDNN_INLINE void store_non_temporal(void* to, Words value) {
+    _mm256_stream_si256(static_cast<__m256i*>(to), __m256i(value));
+  }
+  static XDNN_INLINE void fence() { _mm_sfence(); }
+
   // Inserting from memory costs no shuffle.
   static XDNN_INLINE Words load_quads(const Byte* from, Index stride) {
     return Words(_mm256_set_m128i(load<__m128i>(from + 4 * stride), load<__m128i>(from)));
@@ -44,6 +49,30 @@ struct Simd : GenericSimd<32> {
           std::is_signed_v<T> ? _mm_packs_epi16(packed, packed) : _mm_packus_epi16(packed, packed);
     }
     return load<PerWord<T>>(&packed);
+  }
+
+  // Broadcasting from memory costs no shuffle.
+  static XDNN_INLINE Floats from_bf16(Halves halves) {
+    const Words sources = {0x01008080, 0x03028080, 0x05048080, 0x07068080,
+                           0x09088080, 0x0b0a8080, 0x0d0c8080, 0x0f0e8080};
+    return Floats(
+        _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(halves)), __m256i(sources)));
+  }
+
+  // Rounds half up, and then makes the ties even, all sixteen at once.
+  static XDNN_INLINE Shorts pair_to_bf16(Floats a, Floats b) {
+    if (_mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_UNORD_Q))) [[unlikely]]
+      return GenericSimd::pair_to_bf16(a, b);
+    const auto low_then_high_halves = [](Floats v) {
+      constexpr std::uint64_t kLow = 0x0d0c090805040100, kHigh = 0x0f0e0b0a07060302;
+      return _mm256_shuffle_epi8(__m256i(Words(v) + 0x8000),
+                                 __m256i(Longs{kLow, kHigh, kLow, kHigh}));
+    };
+    const __m256i first = low_then_high_halves(a), second = low_then_high_halves(b);
+    const __m256i ties =
+        _mm256_subs_epu16(_mm256_set1_epi16(1), _mm256_unpacklo_epi64(first, second));
+    const __m256i rounded = _mm256_andnot_si256(ties, _mm256_unpackhi_epi64(first, second));
+    return Shorts(_mm256_permute4x64_epi64(rounded, 0xd8));
   }
 
   static XDNN_INLINE Floats from_f16(Halves halves) { return _mm256_cvtph_ps(__m128i(halves)); }

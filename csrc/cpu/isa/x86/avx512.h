@@ -22,6 +22,11 @@ struct Simd : GenericSimd<64> {
     _mm512_mask_storeu_epi8(to, (std::uint64_t{1} << bytes) - 1, load<__m512i>(from));
   }
 
+  static XDNN_INLINE void store_non_temporal(void* to, Words value) {
+    _mm512_stream_si512(static_cast<__m512i*>(to), __m512i(value));
+  }
+  static XDNN_INLINE void fence() { _mm_sfence(); }
+
   // Inserting from memory costs no shuffle.
   static XDNN_INLINE Words load_quads(const Byte* from, Index stride) {
     __m512i quads = _mm512_castsi128_si512(load<__m128i>(from));
@@ -54,6 +59,10 @@ struct Simd : GenericSimd<64> {
     } else {
       return PerWord<T>(_mm512_cvtepi32_epi8(__m512i(values)));
     }
+  }
+
+  static XDNN_INLINE Floats from_bf16(Halves halves) {
+    return Floats(Words(widen<std::uint16_t>(halves)) << 16);
   }
 
   static XDNN_INLINE Floats from_f16(Halves halves) { return _mm512_cvtph_ps(__m256i(halves)); }

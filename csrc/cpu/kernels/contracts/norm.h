@@ -36,27 +36,33 @@ struct NormBlock {
   bool centred;  // If not, `mean`, `mean_rest` and `gradient_mean` are 0.
   float epsilon, epsilon_outside;
   FloatRows x, dy;  // dy has no data in the forward pass.
-  // In f32. Row m of the block goes with row `m % period` of these four.
-  Rows scale, bias, dscale, dbias;
+  // In f32, all with the scale's stride. Row m of the block goes with their row `m % period`.
+  Rows scale;
+  Byte *bias, *dscale, *dbias;
   Index period;
   FloatRows result;
+  // Whether the result is stored past the caches. Its rows must then be whole, aligned cache lines.
+  bool non_temporal;
   const Op* activation;  // Null, or one of kNormActivations.
   FloatRows addend;      // If it has data, it is added to dx. It has the result's type.
   // Addresses to prefetch, which need not exist: the next block's x, its residual or dy, and its
   // addend. The rows are `next_stride` elements apart.
   std::uintptr_t next_x, next_second, next_addend;
   Index next_stride;
+  bool only_measured;  // Then `measure` prefetches, which is otherwise left to the other kernels.
 };
 
 struct NormKernels {
-  // sum = x + residual, rounded. All three have one type. Nothing beyond `columns` is touched.
-  void (*add)(Rows sum, FloatRows x, Rows residual, Index rows, Index columns);
+  // sum = a + b, rounded to the type that all three have. It touches only `count` values of each.
+  void (*add)(Byte* sum, const Byte* a, const Byte* b, DType type, Index count);
   // Sums in f32, so the loops pass long rows in pieces.
   void (*measure)(const NormBlock&, Moments&);
   // result = activation((x - mean) * r * scale + bias)
   void (*normalize)(const NormBlock&, const Moments&);
   // result = dx + addend, in x's type or f32. Adds each row's terms to dscale and dbias, in order.
   void (*differentiate)(const NormBlock&, const Moments&);
+  // Makes this thread's non-temporal stores visible to the others.
+  void (*fence)();
 };
 
 }  // namespace xdnn::cpu

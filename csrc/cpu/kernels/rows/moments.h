@@ -7,82 +7,55 @@
 
 #include "cpu/kernels/contracts/norm.h"
 #include "cpu/kernels/rows/pairs.h"
+#include "cpu/kernels/simd/math.h"
 
 namespace xdnn::cpu {
 namespace {
 
 constexpr int kMostPasses = 3;
 
-// For a vector's worth of rows, the sums in each lane of d = x - shift, d * d, g and g * d.
-struct LaneSums {
-  Floats values[kWordLanes], squares[kWordLanes], gradients[kWordLanes], products[kWordLanes];
-};
-
-XDNN_INLINE bool any_lane(Ints mask) {
-  std::uint64_t any = 0;
-  for (int i = 0; i < kLanes<std::uint64_t>; ++i) any |= Vector<std::uint64_t>(mask)[i];
-  return any;
+// Calls `body(m, offset)` for each row, with the offset of its scale, bias and their gradients.
+template <class Body>
+XDNN_INLINE void for_rows(const NormBlock& block, Body body) {
+  const Index stride = block.scale.stride, end = block.period * stride;
+  for (Index m = 0, offset = 0; m < block.rows; ++m) {
+    body(m, offset);
+    offset = offset + stride == end ? 0 : offset + stride;
+  }
 }
 
-XDNN_INLINE Ints is_finite(Floats v) { return (Words(v) & 0x7f800000) != 0x7f800000; }
+// For each row, the sums in each lane of d = x - shift, d * d, g and g * d.
+struct LaneSums {
+  Floats values[kMaxBlockRows], squares[kMaxBlockRows];
+  Floats gradients[kMaxBlockRows], products[kMaxBlockRows];
+  float shift[kMaxBlockRows];
+  std::int32_t again[kMaxBlockRows];  // Whether the row needs another pass.
+};
 
-template <DType X, DType Dy, bool kBackward, bool kCentred>
-class RowMeasurer {
- public:
-  XDNN_INLINE explicit RowMeasurer(const NormBlock& block) : block_(block), walk_(block.columns) {}
+// RMS norm has one pass, which needs no mean.
+enum class PassKind { kUncentred, kFirst, kShifted };
 
-  // The rows from `first` on, one in each lane.
-  XDNN_INLINE void measure(Index first, Moments& moments) {
-    const Index rows = smaller(block_.rows - first, kWordLanes);
-    const Index first_scale = kBackward && block_.period > 1 ? first % block_.period : 0;
-    const auto for_rows = [&](auto body) {
-      for (Index m = 0, scale = first_scale; m < rows; ++m) {
-        body(m, scale);
-        if (++scale == block_.period) scale = 0;
-      }
-    };
-    for (Index m = rows; m < kWordLanes; ++m) keep(m, Floats{}, Floats{}, Floats{}, Floats{});
-    for_rows([&](Index m, Index scale) { sum_row<false>(first, m, scale, 0); });
-
-    const float count = float(block_.columns);
-    Floats shift = {}, mean = {}, variance;
-    for (int pass = 1;; ++pass) {
-      variance = row_totals(sums_.squares) / count;
-      if constexpr (!kCentred) break;
-      mean = row_totals(sums_.values) / count;
-      const Ints finite = is_finite(variance);
-      variance = finite ? variance - mean * mean : variance;
-      const Ints again = (mean != 0) & ~(finite & (4 * mean * mean < variance));
-      if (pass == kMostPasses || !any_lane(again)) break;
-      shift = again ? shift + mean : shift;
-      const Ints overflowed = ~is_finite(shift);
-      for_rows([&](Index m, Index scale) {
-        if (overflowed[m]) shift[m] = load_as<float, X>(block_.x[first + m], kWordLanes)[0];
-        if (again[m]) sum_row<true>(first, m, scale, shift[m]);
-      });
+template <DType X, DType Dy, bool kBackward, PassKind kPass>
+[[gnu::flatten, gnu::noinline]] void sum_rows(const NormBlock& arguments, LaneSums& sums) {
+  const NormBlock block = arguments;
+  const RowWalk walk(block.columns);
+  for_rows(block, [&](Index m, Index scale_offset) {
+    const Byte *x = block.x[m], *dy = kBackward ? block.dy[m] : nullptr;
+    const Byte* scale = block.scale.data + scale_offset;
+    if constexpr (kPass == PassKind::kShifted) {
+      if (!sums.again[m]) return;
+      // If the sum overflowed, any value of the row is a better guess at its mean.
+      if (!__builtin_isfinite(sums.shift[m])) sums.shift[m] = Place{0}.load<X>(x).low[0];
     }
-    const Floats rounded_mean = shift + mean;
-    store(moments.mean + first, rounded_mean);
-    store(moments.mean_rest + first, mean - (rounded_mean - shift));
-    store(moments.variance + first, variance < 0 ? Floats{} : variance);
-    if constexpr (kBackward) {
-      const Floats gradient_mean = kCentred ? row_totals(sums_.gradients) / count : Floats{};
-      store(moments.gradient_mean + first, gradient_mean);
-      store(moments.covariance + first, row_totals(sums_.products) / count - mean * gradient_mean);
-    }
-  }
-
- private:
-  template <bool kShifted>
-  XDNN_INLINE void sum_row(Index first, Index m, Index scale_row, float shift) {
-    const Byte* x = block_.x[first + m];
-    const Byte* dy = kBackward ? block_.dy[first + m] : nullptr;
-    const Byte* scale = block_.scale[scale_row];
+    const Pair shift(kPass == PassKind::kShifted ? sums.shift[m] : 0);
     Floats values = {}, squares = {}, gradients = {}, products = {};
-    walk_([&](const auto& place) {
-      Pair d = place.template load<X>(x);
-      if constexpr (kShifted) d = d - Pair(shift);
-      d = place.terms(d);
+    const Index next = m * block.next_stride;
+    walk([&](const auto& place) {
+      if (kPass != PassKind::kShifted && block.only_measured) {
+        place.template prefetch<X>(block.next_x + next * size_of(X));
+        place.template prefetch<Dy>(block.next_second + next * size_of(Dy));
+      }
+      const Pair d = place.terms(place.template load<X>(x) - shift);
       values += d.folded();
       squares += (d * d).folded();
       if constexpr (kBackward) {
@@ -91,31 +64,58 @@ class RowMeasurer {
         products += (g * d).folded();
       }
     });
-    keep(m, values, squares, gradients, products);
+    sums.squares[m] = squares;
+    if constexpr (kPass != PassKind::kUncentred) sums.values[m] = values;
+    if constexpr (kBackward) sums.products[m] = products;
+    if constexpr (kBackward && kPass != PassKind::kUncentred) sums.gradients[m] = gradients;
+  });
+}
+
+XDNN_INLINE bool any_lane(Ints mask) {
+  std::uint64_t any = 0;
+  for (int i = 0; i < kLanes<std::uint64_t>; ++i) any |= Vector<std::uint64_t>(mask)[i];
+  return any;
+}
+
+// Turns the sums into moments, with a row in each lane. Returns whether any needs another pass.
+[[gnu::flatten, gnu::noinline]] bool conclude(const NormBlock& block, LaneSums& sums,
+                                              bool first_pass, Moments& moments) {
+  const float count = float(block.columns);
+  const bool centred = block.centred, backward = block.dy.data;
+  Ints any_again = {};
+  for (Index m = 0, rows = block.rows; m < rows; m += kWordLanes) {
+    if (!first_pass && !any_lane(load<Ints>(sums.again + m))) continue;
+    const auto mean_of = [&](const Floats* lanes) {
+      return row_totals(lanes + m, rows - m) / count;
+    };
+    const Floats shift = first_pass ? Floats{} : load<Floats>(sums.shift + m);
+    const Floats mean = centred ? mean_of(sums.values) : Floats{}, square = mean_of(sums.squares);
+    const Floats rounded_mean = shift + mean;
+    const Ints finite = square < Math<float>::kInfinity;
+    const Floats variance = finite ? square - mean * mean : square;
+    // The comparison lets cancellation magnify the variance's error by at most 1.5.
+    const Ints again = (mean != 0) & ~(finite & (2 * mean * mean < variance));
+    any_again |= again;
+    store(sums.again + m, again);
+    store(sums.shift + m, again ? rounded_mean : shift);
+    store(moments.mean + m, rounded_mean);
+    store(moments.mean_rest + m, mean - (rounded_mean - shift));
+    store(moments.variance + m, variance < 0 ? Floats{} : variance);
+    if (!backward) continue;
+    const Floats gradient_mean = centred ? mean_of(sums.gradients) : Floats{};
+    store(moments.gradient_mean + m, gradient_mean);
+    store(moments.covariance + m, mean_of(sums.products) - mean * gradient_mean);
   }
-
-  XDNN_INLINE void keep(Index m, Floats values, Floats squares, Floats gradients, Floats products) {
-    sums_.squares[m] = squares;
-    if constexpr (kCentred) sums_.values[m] = values;
-    if constexpr (kBackward) sums_.products[m] = products;
-    if constexpr (kBackward && kCentred) sums_.gradients[m] = gradients;
-  }
-
-  const NormBlock& block_;
-  const RowWalk walk_;
-  LaneSums sums_;
-};
-
-template <DType X, DType Dy, bool kBackward, bool kCentred>
-[[gnu::flatten, gnu::noinline]] void measure_rows(const NormBlock& block, Moments& moments) {
-  RowMeasurer<X, Dy, kBackward, kCentred> measurer(block);
-  for (Index first = 0; first < block.rows; first += kWordLanes) measurer.measure(first, moments);
+  return any_lane(any_again);
 }
 
 template <DType X, DType Dy, bool kBackward>
 void measure_as(const NormBlock& block, Moments& moments) {
-  (block.centred ? measure_rows<X, Dy, kBackward, true>
-                 : measure_rows<X, Dy, kBackward, false>)(block, moments);
+  LaneSums sums;
+  (block.centred ? sum_rows<X, Dy, kBackward, PassKind::kFirst>
+                 : sum_rows<X, Dy, kBackward, PassKind::kUncentred>)(block, sums);
+  for (int pass = 1; conclude(block, sums, pass == 1, moments) && pass < kMostPasses; ++pass)
+    sum_rows<X, Dy, kBackward, PassKind::kShifted>(block, sums);
 }
 
 void measure(const NormBlock& block, Moments& moments) {

@@ -1,30 +1,26 @@
 // The row kernels of layer norm and RMS norm. Compiled once for each width of vectors.
+#include <iterator>
+
 #include "cpu/kernels/rows/moments.h"
-#include "cpu/kernels/simd/math.h"
 
 namespace xdnn::cpu {
 namespace {
 
 template <DType Type>
-[[gnu::flatten, gnu::noinline]] void add_rows(Rows sum, Rows x, Rows residual, Index rows,
-                                              Index columns) {
-  const Index whole = columns / kPairLanes * kPairLanes;
-  for (Index m = 0; m < rows; ++m) {
-    const Byte *a = x[m], *b = residual[m];
-    Byte* target = sum[m];
-    for (Place place = {0}; place.column < whole; place.column += kPairLanes)
-      place.store<Type>(target, place.load<Type>(a) + place.load<Type>(b));
-    for (Index n = whole; n < columns; n += kWordLanes) {
-      const Index at = n * size_of(Type), count = smaller(columns - n, kWordLanes);
-      store_as<float, Type>(
-          target + at, load_as<float, Type>(a + at, count) + load_as<float, Type>(b + at, count),
-          count);
-    }
+[[gnu::flatten, gnu::noinline]] void add_values(Byte* sum, const Byte* a, const Byte* b,
+                                                Index count) {
+  Place place = {0};
+  for (; place.column + kPairLanes <= count; place.column += kPairLanes)
+    place.store<Type>(sum, place.load<Type>(a) + place.load<Type>(b));
+  for (Index n = place.column; n < count; n += kWordLanes) {
+    const Index at = n * size_of(Type), lanes = smaller(count - n, kWordLanes);
+    store_as<float, Type>(
+        sum + at, load_as<float, Type>(a + at, lanes) + load_as<float, Type>(b + at, lanes), lanes);
   }
 }
 
-void add(Rows sum, FloatRows x, Rows residual, Index rows, Index columns) {
-  with_float_type(x.type, [&](auto tag) { add_rows<tag()>(sum, x, residual, rows, columns); });
+void add(Byte* sum, const Byte* a, const Byte* b, DType type, Index count) {
+  with_float_type(type, [&](auto tag) { add_values<tag()>(sum, a, b, count); });
 }
 
 // For each row, the normalised value is `(x - mean) * r + offset`. The variance adds `slope` times
@@ -44,16 +40,31 @@ struct alignas(kVectorBytes) RowFactors {
   }
 };
 
+// A faster exponential for activations of the form `v / (1 + exp(u))`. It loses a NaN, which v
+// keeps, and results below the normal range, which the sum with 1 would absorb. The clamp works on
+// the bits.
+struct GateMath : Math<float> {
+  static XDNN_INLINE Value exp(Value x) {
+    const Ints high = Ints(splat(89.f)), capped = Ints(x) < high ? Ints(x) : high;
+    const Words low = Words(splat(-87.f)), clamped = Words(capped) < low ? Words(capped) : low;
+    Ints n;
+    const Value mantissa = 1 + reduce(Value(clamped), n);
+    return mantissa * power_of_two(n);
+  }
+};
+
 constexpr int kNoActivation = -1;
 
 // `Activation` is an index into kNormActivations.
 template <DType X, DType Y, int Activation>
-[[gnu::flatten, gnu::noinline]] void normalize_rows(const NormBlock& block,
+[[gnu::flatten, gnu::noinline]] void normalize_rows(const NormBlock& arguments,
                                                     const Moments& moments) {
+  const NormBlock block = arguments;
   const RowFactors factors(block, moments, false);
   const RowWalk walk(block.columns);
-  for (Index m = 0, scale_row = 0; m < block.rows; ++m) {
-    const Byte *x = block.x[m], *scale = block.scale[scale_row], *bias = block.bias[scale_row];
+  for_rows(block, [&](Index m, Index scale_offset) {
+    const Byte *x = block.x[m], *scale = block.scale.data + scale_offset,
+               *bias = block.bias + scale_offset;
     Byte* y = block.result[m];
     const Index next = m * block.next_stride * size_of(X);
     const std::uintptr_t next_x = block.next_x + next, next_residual = block.next_second + next;
@@ -64,13 +75,12 @@ template <DType X, DType Y, int Activation>
       Pair v = ((place.load<X>(x) - mean) * r + offset) * place.load(scale) + place.load(bias);
       if constexpr (Activation != kNoActivation) {
         constexpr Op kOp = kNormActivations[Activation];
-        v = {apply_op<Math<float>>(kOp, v.low, Floats{}, Floats{}),
-             apply_op<Math<float>>(kOp, v.high, Floats{}, Floats{})};
+        v = {apply_op<GateMath>(kOp, v.low, v.low, v.low),
+             apply_op<GateMath>(kOp, v.high, v.high, v.high)};
       }
-      place.store<Y>(y, v);
+      place.store<Y>(y, v, block.non_temporal);
     });
-    if (++scale_row == block.period) scale_row = 0;
-  }
+  });
 }
 
 void normalize(const NormBlock& block, const Moments& moments) {
@@ -87,14 +97,16 @@ void normalize(const NormBlock& block, const Moments& moments) {
 }
 
 template <DType X, DType Dy, DType Dx>
-[[gnu::flatten, gnu::noinline]] void differentiate_rows(const NormBlock& block,
+[[gnu::flatten, gnu::noinline]] void differentiate_rows(const NormBlock& arguments,
                                                         const Moments& moments) {
+  const NormBlock block = arguments;
   const RowFactors factors(block, moments, true);
   const RowWalk walk(block.columns);
-  for (Index m = 0, scale_row = 0; m < block.rows; ++m) {
-    const Byte *x = block.x[m], *dy = block.dy[m], *scale = block.scale[scale_row];
+  for_rows(block, [&](Index m, Index scale_offset) {
+    const Byte *x = block.x[m], *dy = block.dy[m], *scale = block.scale.data + scale_offset;
     const Byte* addend = block.addend.at(m, 0).data;
-    Byte *dx = block.result[m], *dscale = block.dscale[scale_row], *dbias = block.dbias[scale_row];
+    Byte *dx = block.result[m], *dscale = block.dscale + scale_offset,
+         *dbias = block.dbias + scale_offset;
     const Index next = m * block.next_stride;
     const std::uintptr_t next_x = block.next_x + next * size_of(X),
                          next_dy = block.next_second + next * size_of(Dy),
@@ -113,10 +125,9 @@ template <DType X, DType Dy, DType Dx>
       }
       place.store(dscale, place.load(dscale) + last_or_whole.terms(d * normalised));
       place.store(dbias, place.load(dbias) + last_or_whole.terms(d));
-      place.store<Dx>(dx, v);
+      place.store<Dx>(dx, v, block.non_temporal);
     });
-    if (++scale_row == block.period) scale_row = 0;
-  }
+  });
 }
 
 void differentiate(const NormBlock& block, const Moments& moments) {
@@ -128,11 +139,13 @@ void differentiate(const NormBlock& block, const Moments& moments) {
   });
 }
 
+void fence() { Simd::fence(); }
+
 }  // namespace
 
 namespace XDNN_ISA {
 
-extern const NormKernels kNormKernels = {add, measure, normalize, differentiate};
+extern const NormKernels kNormKernels = {add, measure, normalize, differentiate, fence};
 
 }  // namespace XDNN_ISA
 }  // namespace xdnn::cpu

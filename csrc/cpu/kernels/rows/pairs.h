@@ -35,6 +35,11 @@ struct Pair {
   XDNN_INLINE Floats folded() const { return low + high; }
 };
 
+template <int... Lane>
+XDNN_INLINE Words joined(Halves low, Halves high, std::integer_sequence<int, Lane...>) {
+  return Words(__builtin_shufflevector(low, high, Lane...));
+}
+
 // The place of a pair in a row.
 struct Place {
   Index column;
@@ -47,8 +52,19 @@ struct Place {
   }
 
   template <DType Type = DType::kF32>
-  XDNN_INLINE void store(Byte* row, const Pair& values) const {
-    store_pair<Type>(row + column * size_of(Type), values.low, values.high);
+  XDNN_INLINE void store(Byte* row, const Pair& values, bool non_temporal = false) const {
+    Byte* to = row + column * size_of(Type);
+    if (!non_temporal) {
+      store_pair<Type>(to, values.low, values.high);
+    } else if constexpr (Type == DType::kF32) {
+      Simd::store_non_temporal(to, Words(values.low));
+      Simd::store_non_temporal(to + kVectorBytes, Words(values.high));
+    } else if constexpr (Type == DType::kBF16) {
+      Simd::store_non_temporal(to, Words(Simd::pair_to_bf16(values.low, values.high)));
+    } else {
+      Simd::store_non_temporal(to, joined(Simd::to_f16(values.low), Simd::to_f16(values.high),
+                                          std::make_integer_sequence<int, kPairLanes>{}));
+    }
   }
 
   // The same place in another row, which need not exist.
@@ -96,23 +112,29 @@ class RowWalk {
   LastPlace last_;
 };
 
-// Adds lanes that are `Step` apart. The sums of a go to the lanes without that bit, and those of b
-// to the others.
+// Adds pairs of lanes. Of each `2 * Step` lanes, a's sums fill the first half and b's the second.
 template <int Step, int... Lane>
 XDNN_INLINE Floats fold_lanes(Floats a, Floats b, std::integer_sequence<int, Lane...>) {
+  if constexpr (Step == 1) return zip<false, 4>(a, b) + zip<true, 4>(a, b);
   return __builtin_shufflevector(a, b, (Lane + (Lane & Step ? kWordLanes : 0))...) +
          __builtin_shufflevector(a, b, ((Lane ^ Step) + (Lane & Step ? kWordLanes : 0))...);
 }
 
-// Lane m is the sum of the lanes of `rows[m]`, added in the same order for every m.
-template <int Count = kWordLanes>
-XDNN_INLINE Floats row_totals(const Floats* rows) {
-  if constexpr (Count == 1) {
+// Lane m is the sum of the lanes of `rows[m]`, added in the same order for every m. From `count` on
+// it is 0.
+template <int Lanes = kWordLanes, bool kAll = false>
+XDNN_INLINE Floats row_totals(const Floats* rows, Index count) {
+  if constexpr (!kAll && Lanes == kWordLanes) {
+    if (count >= Lanes) return row_totals<Lanes, true>(rows, count);
+  }
+  if (!kAll && count <= 0) return Floats{};
+  if constexpr (Lanes == 1) {
     return *rows;
   } else {
-    return fold_lanes<Count / 2>(row_totals<Count / 2>(rows),
-                                 row_totals<Count / 2>(rows + Count / 2),
-                                 std::make_integer_sequence<int, kWordLanes>{});
+    constexpr int kHalf = Lanes / 2;
+    return fold_lanes<kHalf>(row_totals<kHalf, kAll>(rows, count),
+                             row_totals<kHalf, kAll>(rows + kHalf, count - kHalf),
+                             std::make_integer_sequence<int, kWordLanes>{});
   }
 }
 

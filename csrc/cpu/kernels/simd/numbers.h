@@ -33,20 +33,8 @@ XDNN_INLINE void with_type(DType type, Body body) {
 constexpr int kWordLanes = kLanes<float>;
 using Halves = Vector<std::uint16_t, kWordLanes>;
 
-// The high half of each word is the value in bf16.
-XDNN_INLINE Words round_to_bf16(Floats v) {
-  const Words bits = Words(v);
-  return v != v ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1);
-}
-
 XDNN_INLINE Halves to_bf16(Floats v) {
-  return Simd::narrow<std::uint16_t>(Ints(round_to_bf16(v) >> 16));
-}
-
-template <int... Lane>
-XDNN_INLINE auto high_halves(Words a, Words b, std::integer_sequence<int, Lane...>) {
-  using Shorts = Vector<std::uint16_t>;
-  return __builtin_shufflevector(Shorts(a), Shorts(b), (2 * Lane + 1)...);
+  return Simd::narrow<std::uint16_t>(Ints(Simd::round_to_bf16(v) >> 16));
 }
 
 // Half to even.
@@ -87,7 +75,7 @@ XDNN_INLINE Vector<Real> load_as(const Byte* from, Index count) {
     for (int lane = 0; lane < count; ++lane) values[lane] = float(load<double>(from + 8 * lane));
     return values;
   } else if constexpr (Type == DType::kBF16) {
-    return V(Words(Simd::widen<std::uint16_t>(load_first<Halves>(from, count * 2))) << 16);
+    return Simd::from_bf16(load_first<Halves>(from, count * 2));
   } else if constexpr (Type == DType::kF16) {
     return Simd::from_f16(load_first<Halves>(from, count * 2));
   } else {
@@ -139,8 +127,7 @@ XDNN_INLINE void store_as(Byte* to, Vector<Real> v, Index count) {
 template <DType Type>
 XDNN_INLINE void store_pair(Byte* to, Floats a, Floats b) {
   if constexpr (Type == DType::kBF16) {
-    store(to, high_halves(round_to_bf16(a), round_to_bf16(b),
-                          std::make_integer_sequence<int, 2 * kWordLanes>{}));
+    store(to, Simd::pair_to_bf16(a, b));
   } else {
     store_as<float, Type>(to, a, kWordLanes);
     store_as<float, Type>(to + kWordLanes * size_of(Type), b, kWordLanes);
