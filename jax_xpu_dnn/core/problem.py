@@ -143,6 +143,11 @@ class Problem(abc.ABC):
         """The problem with input 0 or 1, or the result (2), transposed, if that is free."""
         return None
 
+    def after_sum(self, inputs: Inputs, a: Any, b: Any) -> tuple[Problem, Inputs] | None:
+        """The problem that itself adds up its first input, `a + b`, and has that as its second
+        result, and that problem's inputs. None if the kernels cannot."""
+        return None
+
     def without_unused(self, used: Sequence[bool]) -> tuple[Problem, Sequence[bool]]:
         """A cheaper problem that still has the `used` results, and which results it has."""
         return self, [True] * len(used)

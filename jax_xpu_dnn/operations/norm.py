@@ -98,6 +98,11 @@ class Norm(HasBackward):
             return "its kernels have no float64; cast to float32, or use 'auto'"
         return None
 
+    def after_sum(self, inputs: Inputs, a: Any, b: Any) -> tuple[Problem, Inputs] | None:
+        if self.has_residual:
+            return None
+        return dataclasses.replace(self, has_residual=True, keep_sum=True), (a, b, *inputs[2:])
+
     def without_unused(self, used: Sequence[bool]) -> tuple[Problem, Sequence[bool]]:
         return dataclasses.replace(self, keep_sum=any(used[1:])), [True, *used[1:]]
 

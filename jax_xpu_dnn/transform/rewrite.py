@@ -10,12 +10,14 @@ from jax_xpu_dnn.transform.context import Context, Pass
 from jax_xpu_dnn.transform.graph.evaluator import evaluate
 from jax_xpu_dnn.transform.graph.graph import Graph
 from jax_xpu_dnn.transform.passes import (
+    blocks,
     contractions,
     fusion,
     gradient_sums,
     layout,
     normalization,
     pooling,
+    residuals,
 )
 
 
@@ -24,9 +26,11 @@ def _rewrite_nested_programs(graph: Graph, context: Context) -> Graph:
 
 
 PASSES: list[Pass] = [
+    blocks.replace,
     gradient_sums.factor_out,
     contractions.replace,
     fusion.fuse,
+    residuals.fuse,
     normalization.fuse_forward_half,
     layout.put_off_transposes,
     _rewrite_nested_programs,

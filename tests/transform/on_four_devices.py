@@ -14,6 +14,7 @@ def loss(params, x):
     first, bias, second, dense = params
     y = jax.nn.relu(conv(x, first) + bias)
     y = nn.max_pool((y - y.mean((1, 2), keepdims=True)) * bias, (3, 3), (2, 2), "SAME")
+    y += nn.LayerNorm().apply({"params": {"scale": bias, "bias": -bias}}, y)
     return (jax.nn.gelu(conv(y, second, 2, feature_group_count=2) @ dense) ** 2).sum()
 
 
@@ -41,10 +42,14 @@ def main():
                 program = lowered.compile()
                 assert_same(jax.device_get(program(*args)), jax.device_get(expected))
             assert not has_stock_contraction(lowered.as_text()), name
+            # JAX gives each pass of a `shard_map` a program of its own.
+            is_split = name == "shard_map" and step is outside
+            assert ("layer_norm_backward" in lowered.as_text()) != is_split, name
             assert "all-gather" not in program.as_text(), name
         with jax.set_mesh(mesh), xdnn.use_backend("auto"):
             records = xdnn.explain(function)(*args)
-        assert [record.backend for record in records] == ["native", "native", "xla"], name
+        backends = [record.backend for record in records if record.op != "layer_norm"]
+        assert backends == ["native", "native", "xla"], name
         print(name)
 
 

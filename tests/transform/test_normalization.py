@@ -52,11 +52,11 @@ def chains(function, *args):
     [
         (block(jax.nn.silu), "sub mul add silu"),
         (block(jnp.tanh, over=(1, 2), residual=True), "sub mul add add tanh"),
-        (block(jnp.sin, over=(3,)), "sub mul add"),
+        (block(jnp.sin, over=(1, 3)), "sub mul add"),
         (block(lambda y: jnp.maximum(y, 0) ** 2), "sub mul add"),
         (block(lambda y: jnp.sin(jnp.pi * (jnp.clip(y, -1, 1) / 2))), "sub mul add"),
     ],
-    ids=["batch", "instance", "layer", "maximum", "clip"],
+    ids=["batch", "instance", "columns", "maximum", "clip"],
 )
 def test_values_and_gradients(function, steps):
     step, args = with_gradients(function), random(IMAGES, WEIGHTS, (19,))

@@ -44,8 +44,12 @@ class Cotangent:
 @dataclasses.dataclass(frozen=True)
 class Backward:
     seed: Atom  # The cotangent of the forward result.
-    cotangents: list[Cotangent]  # None for an input that was not differentiated.
+    cotangents: list[Cotangent]  # An input that was not differentiated has none.
     eqns: list[JaxprEqn]  # All that compute them from the seed and the forward values.
+
+
+def _type(atom: Atom) -> Hashable:
+    return aval(atom).shape, aval(atom).dtype
 
 
 def _structure(eqns: Sequence[JaxprEqn], inputs: Sequence[Var]) -> Hashable:
@@ -55,7 +59,7 @@ def _structure(eqns: Sequence[JaxprEqn], inputs: Sequence[Var]) -> Hashable:
     def name(atom: Atom) -> Hashable:
         return names[atom] if isinstance(atom, Var) else (repr(atom.val), aval(atom))
 
-    steps = ((operation(eqn), eqn.ctx, *map(name, eqn.invars)) for eqn in eqns)
+    steps = ((operation(eqn), compat.settings_key(eqn), *map(name, eqn.invars)) for eqn in eqns)
     return *map(aval, inputs), *steps
 
 
@@ -94,7 +98,7 @@ class Finder:
             self._vjps[key] = _traced_vjp(eqns, inputs, others)
         vjp, known = self._vjps[key], [*inputs, *others]
         seeds = self._seeds(vjp, self._numbering.look_up(vjp, [*known, None]))
-        found = (self._with_seed(vjp, known, seed, eqns[-1]) for seed in dict.fromkeys(seeds))
+        found = (self._with_seed(vjp, known, seed, eqns) for seed in dict.fromkeys(seeds))
         return list(filter(None, found))
 
     def _seeds(self, vjp: Graph, forward: Lookup) -> Iterator[Var]:
@@ -113,7 +117,7 @@ class Finder:
                 copies = self._numbering.values.get(number, [])[:_MOST_USERS]
                 for user in (user for x in copies for user in graph.users(x)[:_MOST_USERS]):
                     start = self._follow(user, path)
-                    if isinstance(start, Var) and aval(start).shape == aval(seed).shape:
+                    if isinstance(start, Var) and _type(start) == _type(seed):
                         yield start
 
     def _follow(self, eqn: JaxprEqn | None, path: Sequence[tuple[JaxprEqn, int]]) -> Atom | None:
@@ -126,36 +130,51 @@ class Finder:
         return atom
 
     def _with_seed(
-        self, vjp: Graph, known: Sequence[Var], seed: Var, root: JaxprEqn
+        self, vjp: Graph, known: Sequence[Var], seed: Var, forward: Sequence[JaxprEqn]
     ) -> Backward | None:
-        graph, written = self._graph, self._graph.with_dead_code
-        if aval(seed).dtype != aval(root.outvars[0]).dtype:
-            return None
-        lookup = self._numbering.look_up(vjp, [*known, seed])
+        numbering, written = self._numbering, self._graph.with_dead_code
+        lookup = numbering.look_up(vjp, [*known, seed])
+        within = {lookup(var) for eqn in vjp.eqns for var in eqn.outvars}
+        within -= set(map(numbering.of, (*known, seed)))
         # One call will compute them all, so none may be needed before its operands exist.
-        start = max(written.position(eqn) for eqn in (root, graph.producer(seed) or root))
-        cotangents = [
-            found
-            for index, output in enumerate(vjp.outputs)
-            if vjp.scalar(output) is None
-            for found in self._cotangents(index, [*map(lookup, addends(vjp, output))])
-            if all(written.defined_at(x) > start for x in (found.value, *found.parts))
-        ]
-        needed = vjp.computing([vjp.outputs[found.input] for found in cotangents])
-        operands = {var for eqn in needed.eqns for var in variables(eqn.invars)}
-        if operands.isdisjoint(vjp.inputs[: len(vjp.outputs)]):
-            return None  # Only sums of the seed, such as a bias's gradient.
-        numbers = {lookup(var) for eqn in needed.eqns for var in eqn.outvars}
-        numbers -= {self._numbering.of(var) for var in (*known, seed)}
+        start = max(written.position(forward[-1]), written.defined_at(seed))
+        cotangents = []
         eqns: dict[int, JaxprEqn] = {}
-        pending = [(found.value, True) for found in cotangents]
-        while pending:
-            var, is_result = pending.pop()
-            is_part = is_result or is_partial_sum(graph, var) or self._numbering.of(var) in numbers
-            if is_part and (eqn := graph.producer(var)) and id(eqn) not in eqns:
-                eqns[id(eqn)] = eqn
-                pending += [(operand, False) for operand in variables(eqn.invars)]
+        for index, output in enumerate(vjp.outputs):
+            for found in self._cotangents(index, [*map(lookup, addends(vjp, output))]):
+                is_later = all(written.defined_at(x) > start for x in (found.value, *found.parts))
+                if is_later and (computing := self._computing(found, within, forward)):
+                    cotangents.append(found)
+                    eqns |= computing
+        # Sums of the seed alone, such as a bias's gradient, show nothing of a backward pass.
+        needed = vjp.computing([vjp.outputs[found.input] for found in cotangents])
+        if not any(needed.users(var) for var in vjp.inputs[: len(vjp.outputs)]):
+            return None
         return Backward(seed, cotangents, list(eqns.values()))
+
+    def _computing(
+        self, cotangent: Cotangent, within: set[int | None], forward: Sequence[JaxprEqn]
+    ) -> dict[int, JaxprEqn]:
+        """The equations of a cotangent by id, or none if it is that of a twin of `forward`."""
+        graph, number = self._graph, self._numbering.of
+        forward_values = {eqn.outvars[0] for eqn in forward}
+        forward_numbers = set(map(number, forward_values))
+        eqns: dict[int, JaxprEqn] = {}
+        leaves = addends(graph, cotangent.value) if cotangent.parts else []
+        ends = forward_values | {x for x in variables(leaves) if x not in cotangent.parts}
+        pending = [cotangent.value]
+        while pending:
+            var = pending.pop()
+            eqn = graph.producer(var)
+            if eqn is None or id(eqn) in eqns or var in ends:
+                continue
+            is_within = number(var) in within and graph.scalar(var) is None
+            if is_within or var is cotangent.value or is_partial_sum(graph, var):
+                if number(var) in forward_numbers:
+                    return {}
+                eqns[id(eqn)] = eqn
+                pending += variables(eqn.invars)
+        return eqns
 
     def _cotangents(self, index: int, wanted: list[int | None]) -> Iterator[Cotangent]:
         """The values that are the sum of these addends, or have them among theirs."""

@@ -25,6 +25,7 @@ _FOLDED: dict[str | None, Callable[..., float]] = {
     "broadcast_in_dim": float,
     "convert_element_type": float,
     "pvary": float,
+    "reshape": float,
     "reshard": float,
     "sub": operator.sub,
     "gt": operator.gt,
@@ -245,7 +246,7 @@ class Builder:
 class Replacement(NamedTuple):
     """From the place of `eqn` on, `function(*operands)` stands for `results`.
 
-    Those are the equation's, unless they are given: any values that are not defined before it, or
+    Those are the equation's, unless they are given: any values that are not used before it, or
     new variables that later replacements take as operands. Equations that are still in use stay.
     """
 

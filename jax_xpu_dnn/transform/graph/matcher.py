@@ -15,6 +15,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -57,18 +58,15 @@ class _Node:
         return self.name in ("add", "mul") and any(x.name == "scalar" for x in self.operands)
 
     @functools.cached_property
-    def height(self) -> int:
-        return max((x.height + (self.name != "either") for x in self.operands), default=0)
-
-    @functools.cached_property
-    def required(self) -> frozenset[Any]:
-        """The names of the terms that every match has."""
+    def required(self) -> dict[Any, int]:
+        """The names of the terms that every match has, each with its greatest distance."""
         below = [operand.required for operand in self.operands]
-        if self.may_vanish:
-            return frozenset().union(*below)
         if self.name == "either":
-            return frozenset.intersection(*below)
-        return frozenset([self.name]).union(*below) if below else frozenset()
+            shared = (name for name in below[0] if all(name in each for each in below))
+            return {name: max(each[name] for each in below) for name in shared}
+        names = (name for each in below for name in each)
+        found = {name: 1 + min(each.get(name, sys.maxsize) for each in below) for name in names}
+        return found | {self.name: 0} if below and not self.may_vanish else found
 
 
 class Pattern:
@@ -269,19 +267,20 @@ def matches(graph: Graph, pattern: Pattern, root: Var, **arrays: Atom) -> Iterat
 
 
 def possible_roots(graph: Graph, pattern: Pattern) -> set[Var]:
-    """The values that follow soon after the rarest term that the pattern needs."""
-    root = pattern.results[0]
-    found = {var: terms.read(graph, var) for eqn in graph.eqns for var in eqn.outvars[:1]}
-    places: dict[Any, list[Var]] = {name: [] for name in root.required}
-    for var, (term, _) in found.items():
+    """The values that follow soon enough after the rarest term that the pattern needs."""
+    required = pattern.results[0].required
+    found = {var: terms.read(graph, var)[0] for eqn in graph.eqns for var in eqn.outvars[:1]}
+    places: dict[Any, list[Var]] = {name: [] for name in required}
+    for var, term in found.items():
         for part in (term, *term.operands) if isinstance(term, Term) else ():
             if isinstance(part, Term) and part.name in places:
                 places[part.name].append(var)
-    distances = dict.fromkeys(min(places.values(), key=len, default=found), 0)
-    for var, (term, _) in found.items():
+    rarest = min(places, key=lambda name: (len(places[name]), required[name]))
+    distances = dict.fromkeys(places[rarest], 0)
+    for var, term in found.items():
         if var not in distances and isinstance(term, Term):
             operands = (x.operands[0] if isinstance(x, Term) else x for x in term.operands)
             near = [distances[x] for x in operands if isinstance(x, Var) and x in distances]
-            if near and min(near) < root.height:
+            if near and min(near) < required[rarest]:
                 distances[var] = min(near) + 1
     return set(distances)

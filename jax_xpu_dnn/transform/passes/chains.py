@@ -1,8 +1,9 @@
-"""Chains: the elementwise operations after a contraction, as steps of an epilogue."""
+"""Chains: the elementwise operations after one of our calls, as steps of an epilogue."""
 
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,28 +28,28 @@ MAX_STEPS = 8
 @dataclasses.dataclass(frozen=True)
 class Operand:
     source: Atom | float
-    move: axes.Move  # To the axes of the contraction's result.
+    move: axes.Move  # To the axes of the call's result.
 
 
 @dataclasses.dataclass(frozen=True)
 class Chain:
-    """A contraction, and the equations after it of which each alone uses the one before."""
+    """A call, and the equations after it of which each alone uses the one before."""
 
     eqns: tuple[JaxprEqn, ...]
-    move: axes.Move  # From the contraction's result to the last equation's.
+    move: axes.Move  # From the call's first result to the last equation's.
     steps: tuple[Step, ...] = ()
     operands: tuple[Operand, ...] = ()
 
     @classmethod
-    def of(cls, contraction: JaxprEqn) -> Chain:
-        return cls((contraction,), axes.identity(aval(contraction.outvars[0]).ndim))
+    def of(cls, call: JaxprEqn) -> Chain:
+        return cls((call,), axes.identity(aval(call.outvars[0]).ndim))
 
     @property
     def result(self) -> Var:
         return self.eqns[-1].outvars[0]
 
     @property
-    def contraction_type(self) -> Any:
+    def call_type(self) -> Any:
         return aval(self.eqns[0].outvars[0])
 
     def then(self, eqns: Sequence[JaxprEqn], step: str, *operands: Operand) -> Chain:
@@ -59,7 +60,7 @@ class Chain:
     def operand(self, graph: Graph, atom: Atom) -> Operand:
         """An operand of the chain's next equation, from before any broadcast made it large."""
         atom, move = axes.before_broadcasts(graph, atom, aval(self.result).ndim)
-        back = axes.invert(self.move, self.contraction_type.ndim)
+        back = axes.invert(self.move, self.call_type.ndim)
         return Operand(atom, axes.compose(move, back))
 
     @property
@@ -70,7 +71,7 @@ class Chain:
     def step_operands(
         self, sources: Sequence[jax.Array], real_type: Any, order: axes.Move
     ) -> list[jax.Array]:
-        """For a contraction that writes its result's axes in this order."""
+        """For a call that writes its result's axes in this order."""
         given = iter(sources)
         return [
             axes.apply(
@@ -101,7 +102,7 @@ def _with_step(graph: Graph, chain: Chain) -> Chain | None:
     value = chain.result
     if (found := activations.find(graph, value)) and _is_private(graph, value, found[1]):
         activation, eqns = found
-        scalar = (None,) * chain.contraction_type.ndim
+        scalar = (None,) * chain.call_type.ndim
         alpha = [] if activation.alpha is None else [Operand(activation.alpha, scalar)]
         return chain.then(eqns, activation.name, *alpha)
     eqn = _only_user(graph, value)
@@ -110,8 +111,8 @@ def _with_step(graph: Graph, chain: Chain) -> Chain | None:
     name, result = compat.known_name(eqn), aval(eqn.outvars[0])
     if name == "convert_element_type":
         # Mixed precision widens a result for its normalization, and narrows it again.
-        own = chain.contraction_type.dtype
-        if result.dtype in (own, accumulator_type(own)) and _same_place(aval(value), result):
+        types = chain.call_type.dtype, accumulator_type(chain.call_type.dtype)
+        if result.dtype in types and _same_place(aval(value), result):
             return dataclasses.replace(chain, eqns=(*chain.eqns, eqn))
     return with_arithmetic(graph, chain, eqn)
 
@@ -143,10 +144,13 @@ def _only_user(graph: Graph, var: Var) -> JaxprEqn | None:
     return users[0] if len(users) == 1 else None
 
 
-def longest(graph: Graph, chain: Chain, taken: set[int], most_steps: int) -> Chain:
-    """The longest extension of a chain that ends in a value of the contraction's type.
+def longest(
+    graph: Graph, chain: Chain, taken: set[int], most_steps: int, deadline: float = math.inf
+) -> Chain:
+    """The longest extension of a chain that ends in a value of the call's type.
 
-    It leaves alone the equations whose ids are `taken`.
+    It leaves alone the equations whose ids are `taken`, and takes only operands that are defined
+    before the position `deadline`.
     """
     best = chain
     while True:
@@ -155,9 +159,11 @@ def longest(graph: Graph, chain: Chain, taken: set[int], most_steps: int) -> Cha
             longer = _with_step(graph, chain)
         if longer is None or id(longer.eqns[-1]) in taken:
             return best
+        if any(graph.defined_at(source) >= deadline for source in longer.sources):
+            return best
         chain = longer
         # Another chain may take an operand from before a broadcast, so that value has to remain.
         result, last = aval(chain.result), chain.eqns[-1].primitive.name
-        own_type = result.dtype == chain.contraction_type.dtype and not result.weak_type
-        if own_type and last != "broadcast_in_dim":
+        keeps_type = result.dtype == chain.call_type.dtype and not result.weak_type
+        if keeps_type and last != "broadcast_in_dim":
             best = chain

@@ -1,4 +1,10 @@
-"""The pass that moves the elementwise operations after a contraction into its epilogue."""
+"""The pass that moves the elementwise operations after one of our calls into its epilogue.
+
+    before:  y = relu(matmul(x, w) + bias)
+    after:   y = matmul(x, w, bias, steps=[add, relu])
+
+The steps apply to a call's first result. Any others are passed on as they are.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +13,7 @@ import functools
 
 import jax
 import numpy as np
+from jax.extend.core import JaxprEqn
 
 from jax_xpu_dnn import primitives
 from jax_xpu_dnn.core.call import Call
@@ -29,27 +36,33 @@ def _takes_steps(call: Call) -> bool:
 def _with_free_transpose(chain: Chain, call: Call) -> tuple[Problem, Shape] | None:
     """The problem that writes its axes in the order of the chain's end, and that order."""
     kept = [axis for axis in chain.move if axis is not None]
-    order = (*kept, *(axis for axis in range(chain.contraction_type.ndim) if axis not in kept))
+    order = (*kept, *(axis for axis in range(chain.call_type.ndim) if axis not in kept))
     problem = call.problem.with_axes(2, order)
     return None if problem is None else (problem, order)
 
 
-def _run(platform: str, chain: Chain, call: Call, *values: jax.Array) -> jax.Array:
-    """Takes the contraction's operands, then the chain's sources."""
+def _run(platform: str, chain: Chain, call: Call, *values: jax.Array) -> list[jax.Array]:
+    """Takes the call's operands, then the chain's sources."""
     count = len(chain.eqns[0].invars)
-    own, others = values[:count], values[count:]
-    real_type = call.real_type(own)
+    given, sources = values[:count], values[count:]
     problem, move = call.problem, chain.move
-    order = axes.identity(chain.contraction_type.ndim)
+    order = axes.identity(chain.call_type.ndim)
     if not call.is_fused and (transposed := _with_free_transpose(chain, call)):
         # The transpose is not free if it leaves too few columns for the kernels' vectors.
         transposed_call = dataclasses.replace(call, problem=transposed[0])
-        if not as_written.is_left_to_xla(transposed_call, own, platform):
+        if not as_written.is_left_to_xla(transposed_call, given, platform):
             problem, order = transposed
             move = axes.compose(axes.invert(order, len(order)), move)
-    operands = chain.step_operands(others, real_type, order)
+    operands = chain.step_operands(sources, call.real_type(given), order)
     call = dataclasses.replace(call, problem=problem, steps=call.steps + chain.steps)
-    return axes.apply(primitives.bind(call, *own, *operands), move)
+    first, *others = primitives.bind_all(call, *given, *operands)
+    return [axes.apply(first, move), *others]
+
+
+def _deadline(graph: Graph, eqn: JaxprEqn) -> int:
+    """The position at which one of the call's further results is first needed."""
+    first_users = (user for var in eqn.outvars[1:] for user in graph.users(var)[:1])
+    return min(map(graph.position, first_users), default=len(graph.eqns))
 
 
 def fuse(graph: Graph, context: Context) -> Graph:
@@ -59,13 +72,16 @@ def fuse(graph: Graph, context: Context) -> Graph:
     # Backwards, so that the sum of two contractions goes to the later one, which reads the other.
     for eqn in reversed(graph.eqns):
         call = call_of(eqn)
-        if call is None or len(eqn.outvars) > 1:
+        if call is None or call.keep_accumulator:
             continue
         room = chains.MAX_STEPS - len(call.steps) if context.fuses and _takes_steps(call) else 0
-        chain = chains.longest(graph, Chain.of(eqn), taken, room)
+        deadline = _deadline(graph, eqn)
+        chain = chains.longest(graph, Chain.of(eqn), taken, room, deadline)
         if chain.steps or (len(chain.eqns) > 1 and _with_free_transpose(chain, call)):
             taken.update(map(id, chain.eqns))
-            # The call stands where its last equation stood, so that all its operands exist.
+            # The call moves down, to where the operands of all its steps exist.
+            place = graph.eqns[min(graph.position(chain.eqns[-1]), deadline)]
             run = functools.partial(_run, context.platform, chain, call)
-            replacements.append(Replacement(chain.eqns[-1], run, [*eqn.invars, *chain.sources]))
+            operands, results = [*eqn.invars, *chain.sources], [chain.result, *eqn.outvars[1:]]
+            replacements.append(Replacement(place, run, operands, results))
     return rebuild(graph, replacements)

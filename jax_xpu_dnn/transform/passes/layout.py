@@ -48,6 +48,12 @@ class _View:
         """The move from the value's axes to the array's."""
         return axes.invert(self.axes_in_array, self.array_rank)
 
+    @property
+    def is_channels_last(self) -> bool:
+        """Whether the value itself has a convolution's layout."""
+        kept = [axis for axis in self.axes_in_array if axis is not None]
+        return self.in_image_layout and kept == sorted(kept)
+
     def moved(self, move: axes.Move, origin: JaxprEqn) -> _View:
         return _View(
             self.array, axes.compose(self.axes_in_array, move), origin, self.in_image_layout
@@ -186,7 +192,12 @@ def _apply(writer: _Writer, graph: Graph, eqn: JaxprEqn, views: Sequence[_View])
     writer.keep(eqn.replace(invars=list(map(writer.value, views))))
     # A weight gradient is no image: an optimizer's state would be transposed there and back.
     is_image = call is not None and call.problem.gives_images
-    return [_View(var, in_image_layout=is_image) for var in eqn.outvars]
+    # What a norm makes of an image has that image's shape and layout.
+    image = aval(eqn.invars[0]).shape if call and views[0].is_channels_last else None
+    return [
+        _View(var, in_image_layout=is_image or (image is not None and aval(var).shape == image))
+        for var in eqn.outvars
+    ]
 
 
 def put_off_transposes(graph: Graph, context: Context) -> Graph:

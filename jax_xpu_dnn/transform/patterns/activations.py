@@ -28,6 +28,7 @@ _WITH_ALPHA = ("leaky_relu", "elu")
 
 # The longest activation has a dozen equations, and JAX writes those of its derivative among them.
 _MOST_EQUATIONS = 32
+_ELEMENTWISE = compat.ELEMENTWISE | {"custom_jvp_call"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,11 +59,7 @@ def _followers(graph: Graph, source: Var) -> Iterator[Var]:
     found = [source]
     for var in found:
         for user in graph.users(var)[:_MOST_EQUATIONS]:
-            is_elementwise = user and user.primitive.name in (
-                *compat.ELEMENTWISE,
-                "custom_jvp_call",
-            )
-            if not user or not is_elementwise or len(user.outvars) != 1:
+            if not user or user.primitive.name not in _ELEMENTWISE or len(user.outvars) != 1:
                 continue
             result = user.outvars[0]
             if result not in found and aval(result).shape == aval(source).shape:

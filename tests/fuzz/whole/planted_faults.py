@@ -26,7 +26,7 @@ MOST_PROGRAMS = 15
 
 def relu_as_maximum(right, chain, eqns, step, *operands):
     """The same values, but half the gradient at exactly zero."""
-    zero = chains.Operand(0.0, (None,) * chain.contraction_type.ndim)
+    zero = chains.Operand(0.0, (None,) * chain.call_type.ndim)
     return right(chain, eqns, *(("max", zero) if step == "relu" else (step, *operands)))
 
 
