@@ -33,6 +33,19 @@ def test_auto_gives_these_layers_to_our_kernels(extension, name):
     assert our_calls(text) == [f"workspace_convolution{suffix}" for suffix in passes]
 
 
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "div"])
+def test_a_batch_norm_takes_no_second_pass(extension, name):
+    """A division does, which shows as a workspace for the sums in f32."""
+    shapes = (2, 8, 8, 32), (3, 3, 1, 32), (32,)
+
+    def layer(x, w, values):
+        steps = [xdnn.Binary(step, values) for step in (name, "mul", "add")]
+        return xdnn.convolution(x, w, values, groups=32, padding=1, post_ops=[*steps, "relu"])
+
+    (workspace,) = re.findall(r"tensor<(\d+)xui8>", lowered(layer, shapes))
+    assert (int(workspace) >= 4 * np.prod(shapes[0])) == (name == "div")
+
+
 @pytest.mark.parametrize("groups", [1, 2])
 def test_auto_leaves_dense_work_to_xla_in_its_own_type(extension, groups):
     case = Case((2, 16, 16, 256), 256, stride=2, padding=1, groups=groups)

@@ -2,28 +2,31 @@
 
 #include <optional>
 
+#include "common/fast_steps.h"
 #include "gpu/device/epilogue.h"
 
 namespace xdnn::cuda {
 namespace {
 
+// For an operand that is the same in all rows. Nothing if the kernels cannot read it.
 std::optional<ColumnValues> column_values(const Array& array, const Contraction& problem) {
   const bool wide = array.type == DType::kF32, shared = array.elements() == 1;
   if (!wide && array.type != problem.lhs.type) return {};
-  if (!shared && (array.elements() != array.shape.back() || !is_aligned(array.data, 16))) return {};
+  if (!shared && !is_aligned(array.data, 16)) return {};
   return ColumnValues{array.data, wide, shared};
 }
 
 std::optional<InlineStep> inline_step(const Step& step, const Contraction& problem) {
-  if (step.quantized) return {};
+  const StepMatcher matcher(problem, problem.result.rank() - 1);
 #define XDNN_IS(name) step.op == Op::name ||
-  if (XDNN_INLINE_ACTIVATIONS(XDNN_IS) false) return InlineStep{step.op};
-  if (XDNN_INLINE_BINARIES(XDNN_IS) false) {
-    if (const auto values = column_values(step.operands[0], problem))
-      return InlineStep{step.op, *values};
-  }
+  const bool has_code = XDNN_INLINE_ACTIVATIONS(XDNN_IS) XDNN_INLINE_ARITHMETIC(XDNN_IS) false;
 #undef XDNN_IS
-  if (step.op != Op::kAdd && step.op != Op::kSum) return {};
+  if (has_code && (matcher.is_activation(step) || matcher.is_column_arithmetic(step))) {
+    const auto values =
+        step.operands.empty() ? ColumnValues{} : column_values(step.operands[0], problem);
+    if (values) return InlineStep{step.op, *values};
+  }
+  if (!matcher.is_residual(step)) return {};
   const Array& residual = step.operands[0];
   const auto scale =
       step.op == Op::kSum ? column_values(step.operands[1], problem) : ColumnValues{};

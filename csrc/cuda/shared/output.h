@@ -9,9 +9,9 @@
 
 namespace xdnn::cuda {
 
-// X(op): the steps that a kernel has inline, without an operand and with one.
-#define XDNN_INLINE_ACTIVATIONS(X) X(kRelu) X(kRelu6) X(kSilu) X(kGelu) X(kHardSwish)
-#define XDNN_INLINE_BINARIES(X) X(kAdd) X(kMul) X(kLeakyRelu)
+// X(op): the steps that a kernel has code for, besides a residual. See common/fast_steps.h.
+#define XDNN_INLINE_ACTIVATIONS(X) X(kRelu) X(kRelu6) X(kSilu) X(kGelu) X(kHardSwish) X(kLeakyRelu)
+#define XDNN_INLINE_ARITHMETIC(X) X(kAdd) X(kSub) X(kMul)
 
 struct QuickMath : Math {
   static XDNN_INLINE float exp(float x) { return exp2f(x * 1.442695041f); }
@@ -78,7 +78,7 @@ struct InlineEpilogue {
     apply(Op::op);    \
     break;
         XDNN_INLINE_ACTIVATIONS(XDNN_CASE)
-        XDNN_INLINE_BINARIES(XDNN_CASE)
+        XDNN_INLINE_ARITHMETIC(XDNN_CASE)
 #undef XDNN_CASE
         default:
           const T* const corner = pinned(reinterpret_cast<const T*>(step.residual) + first);

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "common/fast_steps.h"
 #include "gpu/device/divisor.h"
 #include "gpu/device/upload.h"
 
@@ -105,14 +106,14 @@ Epilogue prepare_epilogue(const Contraction& problem, Stream& stream) {
   epilogue.accumulator_type = problem.accumulator.type;
   epilogue.columns = result.rank() > 0 ? result.shape.back() : 1;
 
+  // The kernels have code for a bias and a ReLU, both before the program.
+  const StepMatcher matcher(problem, int(larger(result.rank() - 1, 0)));
   std::span<const Step> steps = problem.steps;
-  if (!steps.empty() && steps[0].op == Op::kAdd && !steps[0].quantized) {
-    const Array& bias = steps[0].operands[0];
-    if (bias.rank() > 0 && bias.shape.back() == epilogue.columns &&
-        bias.elements() == epilogue.columns) {
-      epilogue.bias = bias.data, epilogue.bias_type = bias.type;
-      steps = steps.subspan(1);
-    }
+  if (const Step* step = matcher.leading_steps().bias;
+      step && step->operands[0].elements() == epilogue.columns) {
+    const Array& bias = step->operands[0];
+    epilogue.bias = bias.data, epilogue.bias_type = bias.type;
+    steps = steps.subspan(1);
   }
   if (!steps.empty() && (steps[0].op == Op::kRelu || steps[0].op == Op::kRelu6)) {
     epilogue.relu = true;
