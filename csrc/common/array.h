@@ -28,7 +28,8 @@ struct Array {
 
   Index bytes() const { return elements() * size_of(type); }
 
-  // In elements. 0 along an axis of size 1, so that it broadcasts, and for an absent array.
+  // In elements. It is 0 along an axis of size 1, so that the array broadcasts there, and for every
+  // axis of an absent array.
   Index stride(int axis) const {
     return axis >= rank() || shape[axis] == 1 ? 0 : elements(axis + 1);
   }

@@ -11,7 +11,8 @@ namespace xdnn {
 
 // One or more neighbouring axes of the result. A row's position on them is `row / divisor % size`.
 struct RowAxis {
-  Index divisor, size, stride;  // A size of 0 marks the outermost axis, which needs no remainder.
+  // A size of 0 marks the outermost axis, whose position needs no `% size`.
+  Index divisor, size, stride;
 
   XDNN_INLINE Index offset(Index row) const {
     const Index position = divisor == 1 ? row : row / divisor;

@@ -49,7 +49,8 @@ XDNN_INLINE constexpr Index floor_div(Index a, Index b) { return a / b - (a % b 
 XDNN_INLINE constexpr Index ceil_div(Index a, Index b) { return a / b + (a % b > 0); }
 XDNN_INLINE constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
-// The size, a multiple of `step`, that cuts `total` into the fewest even pieces of at most `limit`.
+// Cuts `total` into the fewest pieces of at most `limit`, as equal as they can be, and returns the
+// size of a piece. That is a multiple of `step`, and at least one `step`.
 XDNN_INLINE constexpr Index even_piece(Index total, Index limit, Index step = 1) {
   const Index steps = larger(ceil_div(total, step), 1);
   return ceil_div(steps, ceil_div(steps, larger(limit / step, 1))) * step;

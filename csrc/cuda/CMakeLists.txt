@@ -21,7 +21,7 @@ add_library(cuda_backend STATIC ${GPU_SOURCES}
   depthwise/depthwise_gradient.cu
   narrow/narrow.cu
   narrow/narrow_gradient.cu
-  narrow/units.cu
+  narrow/supergroups.cu
   operations.cu
   shared/output.cu
   shared/partial_sums.cu

@@ -1,5 +1,5 @@
 // The tuned kernels. Each takes a convolution whose factors have one float type, with no outer
-// axes and no empty array, that `Tiling` can hold.
+// axes and no empty array, that `OutputTiling` can hold.
 #pragma once
 
 #include <functional>
@@ -9,7 +9,8 @@
 
 namespace xdnn::cuda {
 
-// Enqueues a planned problem, which must outlive it. Empty if the kernel cannot take the problem.
+// Enqueues the kernels for a problem, which must outlive this function. The functions below return
+// an empty one if their kernel cannot take the problem.
 using Launch = std::function<void(gpu::Stream&)>;
 
 // One channel for each group, in f32 arithmetic.

@@ -29,7 +29,7 @@ struct Choice {
 Choice choose(const Convolution& problem) {
   const DType type = problem.lhs.type;
   if (!is_float(type) || type == DType::kF64 || problem.rhs.type != type ||
-      problem.result.type == DType::kF64 || !Tiling::can_hold(problem))
+      problem.result.type == DType::kF64 || !OutputTiling::can_hold(problem))
     return {};
   for (const Array* array : problem.factors_and_result()) {
     if (array->elements() == 0) return {};
@@ -56,7 +56,8 @@ Convolution slice(Convolution problem, Index index) {
   return problem;
 }
 
-// The problem as a few without outer axes, for the tuned kernels; none if it cannot be.
+// The tuned kernels take no outer axes. This folds them into the batch, or else gives one problem
+// for each outer index. It gives none if neither works.
 std::vector<Convolution> without_outer_axes(const Convolution& problem) {
   constexpr Index kMostLaunches = 16;
   const auto outer_size = [&](const Array& array) {
@@ -88,7 +89,7 @@ void enqueue(const Convolution& problem, Stream stream) {
   if (launches.empty() || !launches[0]) return gpu::run(problem, stream);
   // The tuned kernels use 16-byte accesses wherever shapes allow them. XLA aligns every buffer so.
   for (const Array* array : problem.factors_and_result()) {
-    if (!is_aligned(array->data, kChunkBytes))
+    if (!is_aligned(array->data, kVectorBytes))
       throw std::invalid_argument("a buffer is not aligned to 16 bytes");
   }
   for (const Launch& launch : launches) launch(stream);

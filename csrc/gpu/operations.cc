@@ -1,4 +1,5 @@
-// Chooses a kernel and the parts of the depth, by shapes and types alone, and adds the parts up.
+// Chooses a kernel and how many parts to split K into, by shapes and types alone, and adds the
+// parts up.
 #include "gpu/operations.h"
 
 #include <algorithm>
@@ -23,7 +24,7 @@ Index tile_count(const Product& product, const TileKernel& kernel) {
          ceil_div(count(product.columns), kernel.columns);
 }
 
-Plan make_plan(const Products& products, TileKernels own) {
+Plan make_plan(const Products& products, TileKernels device_kernels) {
   const DType lhs = products.lhs->type, rhs = products.rhs->type;
   const Product& product = *std::ranges::max_element(
       products.list, {}, [](const Product& product) { return count(product.depth); });
@@ -32,7 +33,7 @@ Plan make_plan(const Products& products, TileKernels own) {
   Plan plan;
   const StripWork strips = strip_work(product);
   double lowest = strips.cost * double(depth);
-  for (const TileKernels kernels : {general_tiles(), own}) {
+  for (const TileKernels kernels : {general_tiles(), device_kernels}) {
     for (const TileKernel& kernel : kernels) {
       const double step = kernel.rows * kernel.columns + kLoadCost * (kernel.rows + kernel.columns);
       const double cost = double(tile_count(product, kernel)) *
@@ -66,7 +67,7 @@ struct FoldParts {
 
 struct FinishIntegers {
   static constexpr int kThreads = 128;
-  Output output;
+  SumTarget output;
   Index parts;
 
   XDNN_DEVICE void operator()(Item item) const {
@@ -80,7 +81,7 @@ struct FinishIntegers {
   }
 };
 
-void add_parts(const Contraction& problem, const Output& output, Index parts, Stream& stream) {
+void add_parts(const Contraction& problem, const SumTarget& output, Index parts, Stream& stream) {
   if (are_integers(problem.lhs.type, problem.rhs.type)) {
     return stream.launch(FinishIntegers{output, parts},
                          ceil_div(output.elements, FinishIntegers::kThreads));
@@ -99,16 +100,16 @@ FactorView view_of(const Factor& factor) {
 }
 
 template <class AnyProblem>
-void run_products(const AnyProblem& problem, Stream& stream, TileKernels own) {
+void run_products(const AnyProblem& problem, Stream& stream, TileKernels device_kernels) {
   const Index elements = problem.result.elements();
   if (elements == 0) return;
   const Products products = as_products(problem);
-  const Plan plan = make_plan(products, own);
+  const Plan plan = make_plan(products, device_kernels);
   const Epilogue epilogue = prepare_epilogue(problem, stream);
-  Byte* partial_sums = plan.parts > 1 ? stream.scratch<Byte>(4 * plan.parts * elements) : nullptr;
+  Byte* partial_sums = plan.parts > 1 ? stream.workspace<Byte>(4 * plan.parts * elements) : nullptr;
   const Operands operands = {view_of(*products.lhs),
                              view_of(*products.rhs),
-                             {epilogue, Divisor(epilogue.columns), partial_sums, elements},
+                             {epilogue, Divisor64(epilogue.columns), partial_sums, elements},
                              plan.parts};
   for (const Product& product : products.list)
     (plan.tiles ? plan.tiles->run : run_strips)(product, operands, stream);
@@ -116,8 +117,8 @@ void run_products(const AnyProblem& problem, Stream& stream, TileKernels own) {
 }
 
 template <class AnyProblem>
-std::string describe(const AnyProblem& problem, TileKernels own) {
-  const auto [tiles, parts] = make_plan(as_products(problem), own);
+std::string describe(const AnyProblem& problem, TileKernels device_kernels) {
+  const auto [tiles, parts] = make_plan(as_products(problem), device_kernels);
   const std::string name = tiles ? std::to_string(tiles->rows) + "x" +
                                        std::to_string(tiles->columns) + " " + tiles->name + " tiles"
                                  : "depthwise strips";
@@ -138,18 +139,20 @@ bool has_aligned_quads(const Product& product, const Axis& axis, const FactorVie
          is_aligned(factor.data, 4 * size_of(factor.type));
 }
 
-void run(const Convolution& problem, Stream& stream, TileKernels own) {
-  run_products(problem, stream, own);
+void run(const Convolution& problem, Stream& stream, TileKernels device_kernels) {
+  run_products(problem, stream, device_kernels);
 }
 
-void run(const Matmul& problem, Stream& stream, TileKernels own) {
-  run_products(problem, stream, own);
+void run(const Matmul& problem, Stream& stream, TileKernels device_kernels) {
+  run_products(problem, stream, device_kernels);
 }
 
-std::string kernel_name(const Convolution& problem, TileKernels own) {
-  return describe(problem, own);
+std::string kernel_name(const Convolution& problem, TileKernels device_kernels) {
+  return describe(problem, device_kernels);
 }
 
-std::string kernel_name(const Matmul& problem, TileKernels own) { return describe(problem, own); }
+std::string kernel_name(const Matmul& problem, TileKernels device_kernels) {
+  return describe(problem, device_kernels);
+}
 
 }  // namespace xdnn::gpu

@@ -9,12 +9,12 @@
 
 namespace xdnn::gpu {
 
-// `own` are the tile kernels that this device has beside the general ones.
-void run(const Convolution& problem, Stream& stream, TileKernels own = {});
-void run(const Matmul& problem, Stream& stream, TileKernels own = {});
+// `device_kernels` are the tile kernels that this device has besides the general ones.
+void run(const Convolution& problem, Stream& stream, TileKernels device_kernels = {});
+void run(const Matmul& problem, Stream& stream, TileKernels device_kernels = {});
 
 // The kernel that `run` chooses, for people to read.
-std::string kernel_name(const Convolution& problem, TileKernels own = {});
-std::string kernel_name(const Matmul& problem, TileKernels own = {});
+std::string kernel_name(const Convolution& problem, TileKernels device_kernels = {});
+std::string kernel_name(const Matmul& problem, TileKernels device_kernels = {});
 
 }  // namespace xdnn::gpu

@@ -34,7 +34,7 @@ set(SOURCES ${GPU_SOURCES}
   microkernels/xmx_16.cc
   microkernels/xmx_8.cc
   onednn/choice.cc
-  onednn/form.cc
+  onednn/geometry.cc
   onednn/onednn.cc)
 if(JAX_XPU_DNN_DEVELOP)
   list(APPEND SOURCES "${PROJECT_SOURCE_DIR}/tests/stand_ins/xmx.cc"

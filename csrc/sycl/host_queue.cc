@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <filesystem>
 
-namespace xdnn::xpu {
+namespace xdnn::sycl_backend {
 namespace {
 
 constexpr Index kMaxKeptBytes = Index{256} << 20;
@@ -84,8 +84,8 @@ void HostQueue::run(Contraction& problem, const Enqueue& enqueue) {
 }
 
 void HostQueue::stage_and_enqueue(Contraction& problem, const Enqueue& enqueue) {
-  const Allocate scratch = [this](Index bytes) { return allocate(bytes); };
-  if (reads_host_memory_ && !staging_forced_) return enqueue(queue_, scratch);
+  const Allocate workspace = [this](Index bytes) { return allocate(bytes); };
+  if (reads_host_memory_ && !staging_forced_) return enqueue(queue_, workspace);
 
   const auto copy = [&](Byte* to, const Byte* from, Index bytes) {
     queue_.memcpy(to, from, bytes);
@@ -106,16 +106,16 @@ void HostQueue::stage_and_enqueue(Contraction& problem, const Enqueue& enqueue) 
   }
   Byte* const result = move_to_device(problem.result);
   Byte* const accumulator = move_to_device(problem.accumulator);
-  enqueue(queue_, scratch);
+  enqueue(queue_, workspace);
   copy(result, problem.result.data, problem.result.bytes());
   if (accumulator) copy(accumulator, problem.accumulator.data, problem.accumulator.bytes());
 }
 
 Byte* HostQueue::allocate(Index bytes) {
   const Index start = asked_bytes_;
-  asked_bytes_ += round_up(bytes, kScratchAlignment);
+  asked_bytes_ += round_up(bytes, kWorkspaceAlignment);
   if (asked_bytes_ <= kept_bytes_) return kept_ + start;
-  Byte* block = sycl::aligned_alloc_device<Byte>(kScratchAlignment, bytes, queue_);
+  Byte* block = sycl::aligned_alloc_device<Byte>(kWorkspaceAlignment, bytes, queue_);
   if (!block) throw std::bad_alloc();
   return overflow_.emplace_back(block);
 }
@@ -125,8 +125,8 @@ void HostQueue::recycle_memory() {
   const Index wanted = smaller(std::exchange(asked_bytes_, 0), kMaxKeptBytes);
   if (wanted <= kept_bytes_) return;
   sycl::free(kept_, queue_);
-  kept_ = sycl::aligned_alloc_device<Byte>(kScratchAlignment, wanted, queue_);
+  kept_ = sycl::aligned_alloc_device<Byte>(kWorkspaceAlignment, wanted, queue_);
   kept_bytes_ = kept_ ? wanted : 0;
 }
 
-}  // namespace xdnn::xpu
+}  // namespace xdnn::sycl_backend

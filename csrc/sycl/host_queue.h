@@ -1,4 +1,5 @@
-// The way in from JAX's CPU platform: a queue of our own, for arrays in host memory.
+// Runs calls from JAX's CPU platform, whose arrays are in host memory, on a queue that this library
+// creates.
 #pragma once
 
 #include <mutex>
@@ -6,7 +7,7 @@
 
 #include "sycl/library.h"
 
-namespace xdnn::xpu {
+namespace xdnn::sycl_backend {
 
 class HostQueue {
  public:
@@ -16,7 +17,7 @@ class HostQueue {
   static HostQueue& get();
 
   // Points `problem` at memory that the device can read, calls `enqueue`, and waits for the
-  // results. Calls take turns.
+  // results. Only one call runs at a time.
   void run(Contraction& problem, const Enqueue& enqueue);
 
   sycl::queue& queue() { return queue_; }
@@ -41,4 +42,4 @@ class HostQueue {
   std::vector<Byte*> overflow_;
 };
 
-}  // namespace xdnn::xpu
+}  // namespace xdnn::sycl_backend

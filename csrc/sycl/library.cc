@@ -5,19 +5,19 @@
 #include "sycl/microkernels/microkernels.h"
 #include "sycl/onednn/onednn.h"
 
-namespace xdnn::xpu {
+namespace xdnn::sycl_backend {
 namespace {
 
 void enqueue(Backend backend, const AnyProblem& problem, void* queue, const Allocate& allocate) {
   gpu::Stream stream(static_cast<sycl::queue*>(queue), allocate);
   if (backend == Backend::kOneDnn && onednn::run(problem, stream)) return;
   const auto tiles = gpu::device_tiles(stream.native()->get_device());
-  std::visit([&](const auto& own) { gpu::run(own, stream, tiles); }, problem);
+  std::visit([&](const auto& held) { gpu::run(held, stream, tiles); }, problem);
 }
 
 void run_from_host(Backend backend, const AnyProblem& problem) {
   AnyProblem staged = problem;
-  HostQueue::get().run(std::visit([](Contraction& own) { return std::ref(own); }, staged),
+  HostQueue::get().run(std::visit([](Contraction& held) { return std::ref(held); }, staged),
                        [&](sycl::queue& queue, const Allocate& allocate) {
                          enqueue(backend, staged, &queue, allocate);
                        });
@@ -27,7 +27,7 @@ PlanSummary describe(Backend backend, const AnyProblem& problem) {
   sycl::queue& queue = HostQueue::get().queue();
   const auto tiles = gpu::device_tiles(queue.get_device());
   const std::string ours =
-      std::visit([&](const auto& own) { return gpu::kernel_name(own, tiles); }, problem);
+      std::visit([&](const auto& held) { return gpu::kernel_name(held, tiles); }, problem);
   if (backend == Backend::kSycl) return {.kernel = ours};
   const auto theirs = onednn::kernel_name(problem, queue);
   if (const auto* name = std::get_if<std::string>(&theirs)) return {.kernel = *name, .tuned = true};
@@ -35,9 +35,9 @@ PlanSummary describe(Backend backend, const AnyProblem& problem) {
 }
 
 }  // namespace
-}  // namespace xdnn::xpu
+}  // namespace xdnn::sycl_backend
 
-using namespace xdnn::xpu;
+using namespace xdnn::sycl_backend;
 
 const Library xdnn_sycl_library = {
     .enqueue = enqueue,

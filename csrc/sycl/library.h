@@ -11,20 +11,20 @@
 #include "common/problems/convolution.h"
 #include "common/problems/matmul.h"
 
-namespace xdnn::xpu {
+namespace xdnn::sycl_backend {
 
 using AnyProblem = std::variant<Convolution, Matmul>;
 
 inline const Contraction& contraction(const AnyProblem& problem) {
-  return std::visit([](const Contraction& own) { return std::cref(own); }, problem);
+  return std::visit([](const Contraction& held) { return std::cref(held); }, problem);
 }
 
 enum class Backend { kSycl, kOneDnn };
 
-// oneDNN's kernels expect more than ours do.
-inline constexpr Index kScratchAlignment = 256;
+// oneDNN's kernels need more alignment than ours do.
+inline constexpr Index kWorkspaceAlignment = 256;
 
-// Gives device memory, aligned to kScratchAlignment, that outlives the work being enqueued.
+// Gives device memory, aligned to kWorkspaceAlignment, that outlives the work being enqueued.
 using Allocate = std::function<Byte*(Index bytes)>;
 
 // Any thread may call any of these. Errors are exceptions.
@@ -39,12 +39,13 @@ struct Library {
   std::string (*onednn_version)();
   // For tests: copy the arrays even if the device can read host memory. Gives the bytes copied.
   Index (*force_staging)(bool);
-  // For tests: on a processor too, oneDNN takes the factors in their own types.
+  // For tests: on a CPU too, oneDNN takes the factors in their own types.
   void (*allow_narrow_types)(bool);
   // For tests: see sycl/microkernels/microkernels.h. Null unless this is a development build.
   void (*use_xmx_stand_in)(int lanes);
 };
 
-}  // namespace xdnn::xpu
+}  // namespace xdnn::sycl_backend
 
-extern "C" __attribute__((visibility("default"))) const xdnn::xpu::Library xdnn_sycl_library;
+extern "C" __attribute__((visibility("default")))
+const xdnn::sycl_backend::Library xdnn_sycl_library;

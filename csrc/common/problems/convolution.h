@@ -9,7 +9,7 @@ namespace xdnn {
 
 inline constexpr int kSpatialAxes = 3;
 
-// Output position p and tap t meet input position p * stride + t * dilation - padding.
+// Output position p reads, with tap t, input position p * stride + t * dilation - padding.
 struct SpatialAxis {
   Index input = 1, kernel = 1, output = 1;
   Index stride = 1, dilation = 1, padding = 0;
@@ -29,7 +29,7 @@ struct Convolution : Contraction {
   int outer_rank = 0;
   Index batch = 1, groups = 1;
   Index channels = 1, features = 1;  // Per group.
-  // A problem with fewer axes has trivial ones first.
+  // A problem with fewer spatial axes is padded at the front with axes of size 1.
   std::array<SpatialAxis, kSpatialAxes> axes;
   // Allows algorithms in which an output's rounding depends on more than the values in its window.
   bool fast_math = false;

@@ -11,7 +11,7 @@ namespace xdnn {
 
 struct Step {
   Op op;
-  // The first operand is given as three: values, scale and zero point.
+  // If set, the first operand comes as three arrays: values, scale and zero point.
   bool quantized = false;
   // Each has the result's rank, and broadcasts to it.
   std::vector<Array> operands;

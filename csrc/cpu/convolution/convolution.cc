@@ -1,5 +1,6 @@
-// Direct convolution and its data gradient. Rows of A are output pixels, the depth is taps times
-// channels, and B is the weights, which each thread packs for itself and keeps while it can.
+// Direct convolution and its data gradient. The rows of A are output pixels, K is taps times
+// channels, and B is the weights. Each thread packs them for itself, and keeps them for its next
+// tasks if it can.
 #include <cstring>
 
 #include "cpu/convolution/convolution_plan.h"
@@ -12,7 +13,7 @@
 namespace xdnn::cpu {
 namespace {
 
-struct Unit {
+struct WeightBlock {
   Index phase, group, column, columns;
 };
 
@@ -28,25 +29,26 @@ class Worker {
         multiplier_(plan.kernel) {}
 
   void run(Index weight_set, Index bundle, const Box& box) {
-    const Index first = bundle * plan_.bundle, end = smaller(first + plan_.bundle, plan_.units());
-    const Index weight_bytes = plan_.unit_bytes();
+    const Index first = bundle * plan_.bundle,
+                end = smaller(first + plan_.bundle, plan_.weight_blocks());
+    const Index weight_bytes = plan_.weight_block_bytes();
     const Index slot_bytes = weight_bytes + multiplier_.column_sum_bytes(plan_.block_columns);
     Byte* slot = weights_.reserve(plan_.bundle * slot_bytes);
     const bool packed = !plan_.chunked() && packed_ == std::pair(weight_set, bundle);
     packed_ = {weight_set, bundle};
-    Unit previous = {-1, -1, 0, 0};
+    WeightBlock previous = {-1, -1, 0, 0};
     for (Index index = first; index < end; ++index, slot += slot_bytes) {
       Digits digits(index);
-      Unit unit;
-      unit.column = digits.take(plan_.column_blocks()) * plan_.block_columns;
-      unit.columns = smaller(plan_.columns - unit.column, plan_.block_columns);
-      unit.group = digits.take(plan_.groups);
-      unit.phase = digits.rest();
-      prepare_rows(unit, previous, box);
-      previous = unit;
+      WeightBlock weight_block;
+      weight_block.column = digits.take(plan_.column_blocks()) * plan_.block_columns;
+      weight_block.columns = smaller(plan_.columns - weight_block.column, plan_.block_columns);
+      weight_block.group = digits.take(plan_.groups);
+      weight_block.phase = digits.rest();
+      prepare_rows(weight_block, previous, box);
+      previous = weight_block;
       if (regions_.starts.empty() && packed) continue;
       for (Index part = 0; part < plan_.parts; ++part)
-        multiply(unit, part, weight_set, slot, slot + weight_bytes, packed);
+        multiply(weight_block, part, weight_set, slot, slot + weight_bytes, packed);
     }
   }
 
@@ -58,12 +60,13 @@ class Worker {
     return part_rows_.data();
   }
 
-  void prepare_rows(const Unit& unit, const Unit& previous, const Box& whole_box) {
-    const bool moved = unit.phase != previous.phase || plan_.depthwise;
+  void prepare_rows(const WeightBlock& weight_block, const WeightBlock& previous,
+                    const Box& whole_box) {
+    const bool moved = weight_block.phase != previous.phase || plan_.depthwise;
     // Where the kernel equals the stride, all phases read the same window.
-    bool filled = previous.phase >= 0 && unit.group == previous.group && !plan_.depthwise;
-    if (unit.phase != previous.phase) {
-      const Phase next = make_phase(plan_.problem, unit.phase);
+    bool filled = previous.phase >= 0 && weight_block.group == previous.group && !plan_.depthwise;
+    if (weight_block.phase != previous.phase) {
+      const Phase next = make_phase(plan_.problem, weight_block.phase);
       for (int i = 0; filled && i < kSpatialAxes; ++i)
         filled = next.axes[i].reads_like(phase_.axes[i]);
       phase_ = next;
@@ -71,13 +74,13 @@ class Worker {
     const Box box = whole_box.clipped_to(phase_);
     if (box.pixels() == 0) return regions_.clear();
     if (moved) {
-      format_ = plan_.format(phase_, unit.columns);
+      format_ = plan_.format(phase_, weight_block.columns);
       window_.lay_out(phase_, box, format_, kernel_.row_run);
       regions_.arrange(phase_, box, window_, kernel_.row_run, plan_.trim);
     }
     if (filled) return;
     const Index channel =
-        (plan_.depthwise ? unit.column / plan_.fan_out : unit.group) * plan_.fan_in;
+        (plan_.depthwise ? weight_block.column / plan_.fan_out : weight_block.group) * plan_.fan_in;
     base_ = window_.fill(channel);
     if (kernel_.a_type != DType::kU8) return;
     const auto& [depth, height, width] = phase_.axes;
@@ -94,9 +97,9 @@ class Worker {
     }
   }
 
-  // Calls `visit(z, y, x, k, channels)` for those of `taps` that have channels in the chunk; `k` is
-  // the place of the first such channel in it. With `line_channels`, a line's first tap stands for
-  // the whole line.
+  // Calls `visit(z, y, x, k, channels)` for each of `taps` that has channels within this chunk of
+  // K. `k` is where they start within the chunk. If `line_channels` is not 0, a line of taps along
+  // the last axis is visited once, as its first tap with that many channels.
   template <class Visit>
   void for_taps(const std::array<Interval, kSpatialAxes>& taps, Interval chunk, Index channels,
                 Index line_channels, Visit visit) const {
@@ -111,9 +114,10 @@ class Worker {
           const Index start = line + x * plan_.tap_depth;
           if (start >= chunk.end) break;
           const Index end = line_channels ? line + line_channels : start + channels;
-          const Interval own = {larger(start, chunk.first), smaller(end, chunk.end)};
-          if (own.size() > 0)
-            visit(z, y, x, own.first - chunk.first, Interval{own.first - start, own.end - start});
+          const Interval overlap = {larger(start, chunk.first), smaller(end, chunk.end)};
+          if (overlap.size() > 0)
+            visit(z, y, x, overlap.first - chunk.first,
+                  Interval{overlap.first - start, overlap.end - start});
           if (line_channels) break;
         }
       }
@@ -147,13 +151,13 @@ class Worker {
              });
   }
 
-  void pack_depthwise(const Panels& panels, Index k, Index weight_set, Index tap, const Unit& unit,
-                      Interval channels) {
-    const Index fan_out = plan_.fan_out, first = unit.column / fan_out;
+  void pack_depthwise(const Panels& panels, Index k, Index weight_set, Index tap,
+                      const WeightBlock& weight_block, Interval channels) {
+    const Index fan_out = plan_.fan_out, first = weight_block.column / fan_out;
     // The columns of all groups lie at one stride, except in a data gradient with several of each.
     const bool even = plan_.problem.pass == Pass::kForward || fan_out == 1;
-    const Index columns = even ? unit.columns : fan_out;
-    for (Index n = 0; n < unit.columns; n += columns) {
+    const Index columns = even ? weight_block.columns : fan_out;
+    for (Index n = 0; n < weight_block.columns; n += columns) {
       Matrix weights =
           plan_.filters.matrix(weight_set, tap, first + n / fan_out).at(channels.first, 0);
       if (even && plan_.problem.pass == Pass::kData) {
@@ -166,24 +170,28 @@ class Worker {
     }
   }
 
-  void pack_grouped(const Panels& panels, Index k, Index weight_set, Index tap, const Unit& unit) {
+  void pack_grouped(const Panels& panels, Index k, Index weight_set, Index tap,
+                    const WeightBlock& weight_block) {
     const bool transposed = plan_.problem.pass == Pass::kData;
-    const Matrix first = plan_.filters.matrix(weight_set, tap, unit.column / plan_.fan_out);
-    const Rows weights = {tap_.reserve(plan_.fan_in * unit.columns * 4), unit.columns * 4};
+    const Matrix first = plan_.filters.matrix(weight_set, tap, weight_block.column / plan_.fan_out);
+    const Rows weights = {tap_.reserve(plan_.fan_in * weight_block.columns * 4),
+                          weight_block.columns * 4};
     packer_.gather(weights, DType::kF32, transposed ? first.transposed() : first, plan_.fan_in,
-                   unit.columns);
+                   weight_block.columns);
     for_exchanged(kernel_, weights, {panels.data + panels.offset(k), panels.panel_stride},
-                  unit.columns, transposed, [](float weight, float& slot) { slot = weight; });
+                  weight_block.columns, transposed,
+                  [](float weight, float& slot) { slot = weight; });
   }
 
-  void pack(const Panels& panels, Interval chunk, const Unit& unit, Index weight_set) {
+  void pack(const Panels& panels, Interval chunk, const WeightBlock& weight_block,
+            Index weight_set) {
     if (plan_.depth(phase_) != phase_.taps() * plan_.fan_in)
       std::memset(panels.data, 0, panels.bytes());
     const auto& axes = phase_.axes;
     const std::array all = {Interval{0, axes[0].taps}, Interval{0, axes[1].taps},
                             Interval{0, axes[2].taps}};
-    // A line of taps packs as one matrix where it is one in the weights, so that few channels fill
-    // words.
+    // Where a line of taps is contiguous in the weights, it is packed as one matrix. Then even a
+    // few channels fill the microkernel's 4-byte words.
     const bool lines =
         plan_.problem.pass == Pass::kForward && plan_.tap_depth == plan_.fan_in && !plan_.depthwise;
     for_taps(all, chunk, plan_.fan_in, lines ? plan_.line_values() : 0,
@@ -193,29 +201,30 @@ class Worker {
                for (int i = 0; i < kSpatialAxes; ++i)
                  tap = tap * axes[i].weight_size + axes[i].weight_start +
                        coordinates[i] * axes[i].weight_step;
-               if (plan_.grouped) return pack_grouped(panels, k, weight_set, tap, unit);
+               if (plan_.grouped) return pack_grouped(panels, k, weight_set, tap, weight_block);
                if (plan_.depthwise)
-                 return pack_depthwise(panels, k, weight_set, tap, unit, channels);
-               const Matrix weights = plan_.filters.matrix(weight_set, tap, unit.group);
-               packer_.pack(panels, kernel_.b_type, k, weights.at(channels.first, unit.column),
-                            channels.size());
+                 return pack_depthwise(panels, k, weight_set, tap, weight_block, channels);
+               const Matrix weights = plan_.filters.matrix(weight_set, tap, weight_block.group);
+               packer_.pack(panels, kernel_.b_type, k,
+                            weights.at(channels.first, weight_block.column), channels.size());
              });
   }
 
-  void multiply(const Unit& unit, Index part, Index weight_set, Byte* weights, Byte* column_sums,
-                bool packed) {
+  void multiply(const WeightBlock& weight_block, Index part, Index weight_set, Byte* weights,
+                Byte* column_sums, bool packed) {
     const Interval chunks = share({0, plan_.chunks(phase_)}, part, plan_.parts);
     const Index* const targets = result_rows(part);
     const Index first = chunks.first * plan_.chunk_depth, row_run = kernel_.row_run;
     const Index end = smaller(chunks.end * plan_.chunk_depth, plan_.depth(phase_));
     const bool bytes = kernel_.a_type == DType::kU8;
-    if (chunks.size() > 1) multiplier_.begin(Index(regions_.result_rows.size()), unit.columns);
+    if (chunks.size() > 1)
+      multiplier_.begin(Index(regions_.result_rows.size()), weight_block.columns);
     for (Index k = first; k == first || k < end; k += plan_.chunk_depth) {
       const Interval range = {k, smaller(k + plan_.chunk_depth, end)};
       const Chunk chunk = {k == first, range.end == end};
-      Panels panels(kernel_, range.size(), unit.columns);
+      Panels panels(kernel_, range.size(), weight_block.columns);
       panels.data = weights;
-      if (!packed) pack(panels, range, unit, weight_set);
+      if (!packed) pack(panels, range, weight_block, weight_set);
       if (!packed && bytes) multiplier_.sum_columns(panels, chunk, column_sums);
       for (const Region& region : regions_.regions) {
         list_blocks(region, range, panels);
@@ -224,7 +233,7 @@ class Worker {
             base_, std::span(regions_.starts).subspan(region.runs.first, region.runs.size()),
             window_.step(2), format_.in_place};
         const Destination destination = {
-            targets + slot, unit.group * plan_.columns + unit.column,
+            targets + slot, weight_block.group * plan_.columns + weight_block.column,
             bytes ? zeros_.data() + slot : nullptr,
             bytes ? reinterpret_cast<std::int32_t*>(column_sums) : nullptr, slot};
         multiplier_.multiply(rows, panels, blocks_, chunk, output_.target(), destination);
@@ -255,9 +264,9 @@ class Worker {
 void run(const Convolution& problem, const Threads& all_threads) {
   if (problem.pass == Pass::kWeights) return weight_gradient(problem, all_threads);
   ConvolutionPlan plan(problem);
-  // A value that is read or written costs about as much as several multiply-adds.
+  const double terms = double(plan.largest.taps() * plan.fan_in);
   const Threads threads = all_threads.for_work(double(problem.result.elements()) *
-                                               double(plan.largest.taps() * plan.fan_in + 16));
+                                               (terms + plan.tuning.work_per_result));
   if (const auto tiling = winograd::choose_tiling(problem, plan.kernel))
     return winograd::convolve(problem, *tiling, plan.isa, plan.kernel, threads);
   const BoxGrid grid = plan.divide(threads);
@@ -266,7 +275,7 @@ void run(const Convolution& problem, const Threads& all_threads) {
   const Index columns = problem.result.shape.back();
   const SplitOutput split(*plan.isa.routines, output, plan.parts,
                           problem.result.elements() / columns, columns, plan.kernel.sum_type);
-  const Index boxes = grid.count(), bundles = ceil_div(plan.units(), plan.bundle);
+  const Index boxes = grid.count(), bundles = ceil_div(plan.weight_blocks(), plan.bundle);
   run_tasks(threads, plan.filters.sets * bundles * boxes, [&](TaskQueue& queue) {
     Worker worker(plan, images, split);
     while (const auto task = queue.next()) {

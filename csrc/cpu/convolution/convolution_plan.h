@@ -10,8 +10,8 @@
 
 namespace xdnn::cpu {
 
-// A unit is a block of columns of one group in one phase. A task takes a box of pixels through a
-// bundle of consecutive units, whose packed weights fit the cache together.
+// A weight block is some columns of one group in one phase. A task takes a box of pixels through a
+// bundle of consecutive weight blocks, which fit the cache together once they are packed.
 struct ConvolutionPlan {
   explicit ConvolutionPlan(const Convolution& problem)
       : problem(problem),
@@ -33,6 +33,7 @@ struct ConvolutionPlan {
         // counts all taps, or by AMX, whose rows come in evenly spaced runs.
         trim(kernel.a_type != DType::kU8 && kernel.row_run == 1) {
     const Index step = kernel.depth_step;
+    // Padding a whole line of taps to the step of K, and not each tap, must save a quarter of K.
     unrolled =
         4 * round_up(line_values(), step) < 3 * largest.axes[2].taps * round_up(fan_in, step);
     tap_depth = unrolled ? fan_in : round_up(fan_in, step);
@@ -52,8 +53,8 @@ struct ConvolutionPlan {
   }
   Index chunks(const Phase& phase) const { return ceil_div(depth(phase), chunk_depth); }
   Index column_blocks() const { return ceil_div(columns, block_columns); }
-  Index units() const { return phases * groups * column_blocks(); }
-  Index unit_bytes() const {
+  Index weight_blocks() const { return phases * groups * column_blocks(); }
+  Index weight_block_bytes() const {
     return Panels(kernel, chunk_depth, smaller(block_columns, columns)).bytes();
   }
   bool chunked() const { return depth(largest) > chunk_depth; }
@@ -80,7 +81,7 @@ struct ConvolutionPlan {
   BoxGrid divide(const Threads& threads) {
     const Index all_pixels = BoxGrid(filters.images, largest, INT32_MAX).box(0).pixels();
     const auto fit_bundle = [&] {
-      return chunked() ? 1 : even_piece(units(), cache_bytes() / 2 / unit_bytes());
+      return chunked() ? 1 : even_piece(weight_blocks(), cache_bytes() / 2 / weight_block_bytes());
     };
     bundle = fit_bundle();
     Index pixels = smaller(all_pixels, tuning.box_pixels);
@@ -93,9 +94,9 @@ struct ConvolutionPlan {
     const Index window_bytes = chunked() ? tuning.chunked_window_bytes : cache_bytes() / 2;
     while (true) {
       const BoxGrid grid =
-          fitting_boxes(filters.images, largest, format(largest, smaller(block_columns, columns)),
-                        pixels, window_bytes);
-      if (filters.sets * ceil_div(units(), bundle) * grid.count() >= threads.wanted_tasks())
+          fitting_boxes(tuning, filters.images, largest,
+                        format(largest, smaller(block_columns, columns)), pixels, window_bytes);
+      if (filters.sets * ceil_div(weight_blocks(), bundle) * grid.count() >= threads.wanted_tasks())
         return grid;
       // Splitting the pixels makes each thread pack the same weights, so the columns are split
       // first unless there are many pixels.
@@ -128,7 +129,7 @@ struct ConvolutionPlan {
   const bool trim;  // Whether taps that fall on padding are skipped.
   bool unrolled;    // See PixelFormat::line_pitch.
   Index tap_depth;  // The channels of a tap, padded.
-  Index parts;      // Of each sum. Only a very long one has several.
+  Index parts;      // That K is split into: 1 unless the sums are very long.
   Index chunk_depth, column_step, block_columns, bundle = 1;
 };
 

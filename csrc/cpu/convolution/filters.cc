@@ -27,8 +27,8 @@ Matrix Filters::matrix(Index set, Index tap, Index group) const {
                 zero.stride(w.rank() - 1)};
   all.data += (offsets_(set) + tap * problem_.channels * features) * size_of(w.type);
   if (all.zero) all.zero += zero_offsets_(set);
-  const Matrix own = all.at(0, group * problem_.features);
-  return problem_.pass == Pass::kData ? own.transposed() : own;
+  const Matrix of_group = all.at(0, group * problem_.features);
+  return problem_.pass == Pass::kData ? of_group.transposed() : of_group;
 }
 
 }  // namespace xdnn::cpu

@@ -1,4 +1,5 @@
-// Between the weights of narrow groups and the order that the grouped microkernels keep them in.
+// Converts between the usual order of the weights of narrow groups and the order of the grouped
+// microkernels, which kernels/contracts/microkernel.h describes.
 //
 // `weights` is one tap in f32: a row for each channel of a group, and the features of all groups.
 // `exchanged` has a row of one vector for each r, and such a panel for each vector of columns.

@@ -9,12 +9,13 @@ namespace xdnn::cpu {
 
 class NextBox {
  public:
-  // The intervals are of all groups' channels and features.
+  // The intervals count through the channels and features of all groups.
   NextBox(const Phase& phase, const Images& x, const Images& y, Interval channels,
           Interval features)
       : phase_(phase), x_(x), y_(y), channels_(channels), features_(features) {}
 
-  // x is taken to be one run of pixels, like y. That leaves out part of the halo.
+  // For simplicity, the part of x is treated as one run of pixels, like y. That misses some of the
+  // halo.
   void move_to(const Box& box) {
     Index source = 0, inputs_per_output = 1;
     for (int i = 0; i < kSpatialAxes; ++i) {

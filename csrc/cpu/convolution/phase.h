@@ -47,10 +47,10 @@ struct Phase {
   }
 };
 
-// The weight gradient has the forward phase.
+// A forward pass and a weight gradient have one phase, the same for both.
 Index phase_count(const Convolution& problem);
 Phase make_phase(const Convolution& problem, Index index);
-// The first phase with the most taps that any has: an upper bound for sizes.
+// Phase 0, but with as many taps as any phase has: an upper bound for sizes.
 Phase largest_phase(const Convolution& problem);
 
 // Some images, and an interval of outputs on each axis.

@@ -14,8 +14,9 @@ void Regions::add_line(Index offset, Index step, Index row, Index row_step, Inde
     }
     return;
   }
-  // A run has evenly spaced rows. One that reaches past the end of a line goes on into the next,
-  // and the slots that it crosses on the way are computed but not used.
+  // The rows of a run are evenly spaced in memory. A run that reaches past the end of one line of
+  // outputs goes on into the next. The slots that fall between the two lines are computed, and then
+  // dropped.
   Index slot = row_run;
   if (!starts.empty() && step > 0 && (offset - starts.back()) % step == 0)
     slot = (offset - starts.back()) / step;
@@ -37,7 +38,8 @@ void Regions::arrange(const Phase& phase, const Box& box, const Window& window, 
     stretches.clear();
     for (Index output = box.axes[i].first; output < box.axes[i].end;) {
       const Interval all = {0, axis.taps}, taps = trim ? axis.real_taps(output) : all;
-      // Outputs with all their taps go on until the last tap leaves the source.
+      // Outputs that use all taps form one stretch, which ends where the last tap leaves the
+      // source.
       const Index last = axis.position(0, axis.taps - 1);
       const Index inner_end =
           trim ? inside(last, axis.step, box.axes[i].end, axis.source_size).end : box.axes[i].end;

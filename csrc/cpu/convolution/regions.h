@@ -16,8 +16,8 @@ struct Region {
 
 class Regions {
  public:
-  // If `trim`, outputs are grouped by their real taps, so that padding costs nothing and need not
-  // exist. Otherwise one region has all taps.
+  // If `trim`, outputs are grouped by which of their taps miss the padding, so that padding costs
+  // nothing and need not be stored. Otherwise there is one region, with all taps.
   void arrange(const Phase& phase, const Box& box, const Window& window, Index row_run, bool trim);
 
   void clear() { regions.clear(), starts.clear(), result_rows.clear(); }

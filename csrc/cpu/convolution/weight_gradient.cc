@@ -1,4 +1,4 @@
-// The weight gradient. Its depth is the pixels, taken a box at a time.
+// The weight gradient. K runs over the pixels, one box at a time.
 //
 // In the dense form, rows of A are the features of y, transposed once for all taps; B is gathered
 // from x, with a column for each tap and channel; and the sums are transposed at the end. In the
@@ -16,7 +16,8 @@
 namespace xdnn::cpu {
 namespace {
 
-// In the depthwise form: few enough that their lines stay in the first-level cache for all taps.
+// The pixels in one call of a depthwise microkernel: few enough that they stay in the first-level
+// cache for all taps.
 constexpr Index kPixelsAtOnce = 32;
 
 // A block of the gradient, and the boxes that one task sums it over.
@@ -154,9 +155,9 @@ class Worker {
   }
 
   NextBox next_box(const Task& task) const {
-    const auto span = [&](Interval own, Index per_group) {
-      return Interval{task.groups.first * per_group + own.first,
-                      (task.groups.end - 1) * per_group + own.end};
+    const auto span = [&](Interval in_group, Index per_group) {
+      return Interval{task.groups.first * per_group + in_group.first,
+                      (task.groups.end - 1) * per_group + in_group.end};
     };
     return {plan_.phase, x_, y_, span(task.channels, plan_.problem.channels),
             span(task.features, plan_.problem.features)};
@@ -177,8 +178,8 @@ class Worker {
       granules_.push_back(tap_offset(i / per_run * run_taps) + i % per_run * kGranuleBytes);
   }
 
-  // Each panel of B is gathered just before all rows use it, and `list_prefetches(panel, panels)`
-  // is called.
+  // Gathers each panel of B just before all rows use it, and calls `list_prefetches(panel, panels)`
+  // before that use.
   template <class ListPrefetches>
   void multiply_panels(const RowSet& a, const Byte* x, Index depth, Rows sums, bool accumulate,
                        ListPrefetches list_prefetches) {
@@ -207,7 +208,7 @@ class Worker {
     }
   }
 
-  // Transposes each run's columns into rows of the gradient.
+  // Transposes the sums, which have a column for each tap and channel, into rows of the gradient.
   void deliver(const Task& task, Index group, Rows sums) {
     const Convolution& problem = plan_.problem;
     const Index channels = task.channels.size(), features = task.features.size(),
@@ -222,13 +223,14 @@ class Worker {
     for (Index tap = columns.first / run_columns * run_taps; tap < plan_.phase.taps(); ++tap) {
       const Index start = tap / run_taps * run_columns + tap % run_taps * channels;
       if (start >= columns.end) break;
-      const Interval own = {larger(start, columns.first), smaller(start + channels, columns.end)};
-      if (own.size() <= 0) continue;
-      const Byte* from = sums.data + (own.first - columns.first) * size;
+      const Interval overlap = {larger(start, columns.first),
+                                smaller(start + channels, columns.end)};
+      if (overlap.size() <= 0) continue;
+      const Byte* from = sums.data + (overlap.first - columns.first) * size;
       const Index row =
-          task.first_row + tap * problem.channels + task.channels.first + own.first - start;
-      routines_.transpose(rows, from, sums.stride, features, own.size(), size);
-      output_.finish(rows, kernel_.sum_type, own.size(), features, row, 1, column);
+          task.first_row + tap * problem.channels + task.channels.first + overlap.first - start;
+      routines_.transpose(rows, from, sums.stride, features, overlap.size(), size);
+      output_.finish(rows, kernel_.sum_type, overlap.size(), features, row, 1, column);
     }
   }
 
@@ -253,16 +255,18 @@ void weight_gradient(const Convolution& problem, const Threads& all_threads) {
     std::memset(problem.result.data, 0, problem.result.bytes());
     return;
   }
+  // Transposing an element of y costs about as much as storing one of the result.
+  const double moves = double(problem.result.elements() + problem.rhs.elements());
   const Threads threads =
-      all_threads.for_work(double(problem.result.elements()) * double(plan.pixels + 16) +
-                           16.0 * double(problem.rhs.elements()));
+      all_threads.for_work(double(problem.result.elements()) * double(plan.pixels) +
+                           plan.tuning.work_per_result * moves);
   const auto tiling = winograd::choose_tiling(problem, plan.kernel);
   if (tiling && winograd::weight_gradient(problem, *tiling, plan.isa, plan.kernel, threads)) return;
 
   const PixelFormat format =
       plan.format(smaller(plan.group_block, problem.groups), plan.channel_block);
-  const BoxGrid grid =
-      fitting_boxes(problem.batch, plan.phase, format, plan.box_pixels(), cache_bytes() / 2);
+  const BoxGrid grid = fitting_boxes(plan.tuning, problem.batch, plan.phase, format,
+                                     plan.box_pixels(), cache_bytes() / 2);
 
   const Index sets = problem.result.elements() / problem.result.elements(problem.outer_rank);
   // If K is split only to make more tasks, the partial sums may use at most the operands' memory.

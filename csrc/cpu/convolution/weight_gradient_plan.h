@@ -56,7 +56,8 @@ struct WeightGradientPlan {
 
   Index granule_block() const { return column_block / granule; }
 
-  // The most that a block of channels has; the last block may pad its runs differently.
+  // The most granules that any block of channels has. The last block has fewer channels, but may
+  // need more padding.
   Index most_granules() const {
     const Index last = problem.channels - (problem.channels - 1) / channel_block * channel_block;
     return depthwise ? 1 : larger(granules(channel_block), granules(last));
@@ -67,8 +68,8 @@ struct WeightGradientPlan {
            ceil_div(problem.features, feature_block) * ceil_div(most_granules(), granule_block());
   }
 
-  // A box, its copy and the next box should fit the cache together. It orders the sums, so it is
-  // chosen before `refine`.
+  // A box, its copy and the next box should fit the cache together. The size of a box decides the
+  // order of additions, so it is chosen before `refine` looks at the threads.
   Index box_pixels() const {
     const Index size = size_of(kernel.a_type);
     const Index longest = depthwise
@@ -80,7 +81,8 @@ struct WeightGradientPlan {
                    longest);
   }
 
-  // Makes at least this many blocks if they stay efficient. It changes the order of no sum.
+  // Shrinks the blocks until there are `wanted`, as long as they stay efficient. That changes the
+  // order of no sum.
   void refine(Index wanted) {
     while (!depthwise && blocks() < wanted) {
       if (group_block > 1) {
@@ -93,7 +95,8 @@ struct WeightGradientPlan {
     }
   }
 
-  // A line of taps is one run of columns where that saves padding each tap to whole granules.
+  // B is gathered in granules, and each run of columns is padded to whole ones. A run is one tap's
+  // channels, or a whole line of taps where that saves padding.
   bool merges_taps(Index channels) const {
     return phase.axes[2].tap_step == 1 && channels % granule != 0;
   }

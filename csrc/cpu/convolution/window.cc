@@ -53,7 +53,8 @@ Window::Slots Window::slots(const Phase& phase, const Box& box, const PixelForma
   const PhaseAxis& a = phase.axes[axis];
   const Index outputs = box.axes[axis].size();
   const Index reach = (outputs - 1) * a.step + (a.taps - 1) * a.tap_step + 1;
-  // With one output the stride does not matter, and a long one would only enlarge the slack.
+  // With one output the stride does not matter, and keeping a long one would only enlarge the slack
+  // after the copy.
   const bool sparse = outputs * a.taps < reach || a.step > reach;
   const bool by_output = a.taps == 0 || sparse || (axis == 2 && format.line_pitch);
   return {by_output, by_output ? outputs * a.taps : reach};
@@ -168,7 +169,7 @@ const Byte* Window::fill(Index first_channel) {
   const auto& [depth, height, width] = phase_.axes;
   for (Index index = box_.images.first; index < box_.images.end; ++index) {
     const Matrix image = images_.image(index).at(0, first_channel);
-    // Padding is real zero, which a uint8 microkernel knows as the zero point.
+    // Padding stands for 0, which for a uint8 microkernel is stored as the zero point.
     const int padding = format_.type == DType::kU8 ? unsigned_zero(image) : 0;
     for (Index i = 0; i < slots_[0].count; ++i) {
       for (Index j = 0; j < slots_[1].count; ++j, line += line_bytes_) {
@@ -184,13 +185,14 @@ const Byte* Window::fill(Index first_channel) {
   return staged;
 }
 
-BoxGrid fitting_boxes(Index images, const Phase& phase, const PixelFormat& format, Index pixels,
-                      Index bytes) {
+BoxGrid fitting_boxes(const Tuning& tuning, Index images, const Phase& phase,
+                      const PixelFormat& format, Index pixels, Index bytes) {
   const auto staged = [&](const BoxGrid& grid) {
     return Window::staged_bytes(phase, grid.box(0), format);
   };
-  // A window only a few kernels wide would be mostly halo: pixels that its neighbours copy too.
-  bytes = larger(bytes, smaller(4 * staged(BoxGrid(images, phase, 1)), 4 << 20));
+  const Index one_output = staged(BoxGrid(images, phase, 1));
+  bytes =
+      larger(bytes, smaller(tuning.min_window_kernels * one_output, tuning.max_halo_window_bytes));
   for (;; pixels = pixels * 3 / 4) {
     const BoxGrid grid(images, phase, pixels);
     if (format.in_place || pixels <= 1 || staged(grid) <= bytes) return grid;
@@ -204,7 +206,7 @@ bool runs_depthwise(const Routines& routines, Index groups, Index fan_in, Index 
 
 PixelFormat depthwise_format(const Microkernel& kernel, Index columns, Index fan_in,
                              Index fan_out) {
-  // A grouped kernel exchanges the channels itself.
+  // A grouped kernel shuffles the channels in registers, so it reads plain pixels.
   if (kernel.form != Form::kDepthwise) fan_in = fan_out = 1;
   return {.type = kernel.a_type,
           .channels = columns / fan_out * fan_in,

@@ -1,11 +1,12 @@
-// The part of an activation array that a box of outputs reads, either in place or staged: copied to
-// the cache in the microkernel's type, with its padding written out. In both, the address of an
-// output's tap is a sum of one term for the output and one for the tap.
+// A window is the part of x or y that a box of outputs reads. It is either read in place or staged:
+// copied to the cache in the microkernel's type, with its padding written out. Either way, the
+// address that an output reads with a tap is `offset(output) + tap_offset(tap)`.
 #pragma once
 
 #include <vector>
 
 #include "cpu/convolution/phase.h"
+#include "cpu/isa/tuning.h"
 #include "cpu/kernels/contracts/kernel_set.h"
 #include "cpu/runtime/index_map.h"
 #include "cpu/runtime/memory.h"
@@ -19,7 +20,7 @@ class Images {
 
   // Rows are the pixels of an image, and columns the channels.
   Matrix image(Index index) const;
-  // From the first output of a box on. For y, in which they are consecutive.
+  // The pixels from a box's first output on. Only for y, where a box's outputs are consecutive.
   Matrix pixels(const Phase& phase, const Box& box) const;
   DType type() const { return origin_.type; }
   Index channels() const { return origin_.row_stride; }
@@ -35,12 +36,13 @@ struct PixelFormat {
   Index channels;
   Index pitch;  // Values from one pixel to the next; those beyond `channels` are zero.
   bool in_place = false;
-  // If not 0, each output has its own copy of its last axis's taps, padded to this many values. It
-  // pads few channels once for a line of taps, and not once for each.
+  // If not 0, each output has a separate copy of its taps along the last axis, padded to this many
+  // values. With few channels that wastes less than padding each tap to the microkernel's step of
+  // K.
   Index line_pitch = 0;
-  // For the depthwise form on groups of `fan_in` channels and `fan_out` outputs: a pixel is
-  // `fan_in` planes of `pitch / fan_in` values, with each channel repeated under its group's
-  // outputs.
+  // For the depthwise form, on groups of `fan_in` channels and `fan_out` outputs. A pixel is then
+  // `fan_in` planes of `pitch / fan_in` values. Plane c holds channel c of each group, repeated
+  // `fan_out` times, so that it lines up with the outputs.
   Index fan_in = 1, fan_out = 1;
 };
 
@@ -53,7 +55,8 @@ class Window {
 
   // Fixes the offsets below. `slack` more pixels along the last axis will be readable.
   void lay_out(const Phase& phase, const Box& box, const PixelFormat& format, Index slack = 0);
-  // Returns what they count from, for the channels from `first_channel` on.
+  // Stages the channels from `first_channel` on, if needed. Returns the address that the offsets
+  // count from.
   const Byte* fill(Index first_channel);
 
   Index offset(Index image, Index depth, Index height, Index width) const;
@@ -87,8 +90,8 @@ class Window {
 };
 
 // The largest boxes, of at most `pixels` outputs, whose staged windows fit in `bytes`.
-BoxGrid fitting_boxes(Index images, const Phase& phase, const PixelFormat& format, Index pixels,
-                      Index bytes);
+BoxGrid fitting_boxes(const Tuning& tuning, Index images, const Phase& phase,
+                      const PixelFormat& format, Index pixels, Index bytes);
 
 // Whether a convolution's groups are so small that vectors should run across them.
 bool runs_depthwise(const Routines& routines, Index groups, Index fan_in, Index fan_out);

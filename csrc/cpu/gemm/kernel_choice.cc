@@ -29,7 +29,8 @@ std::vector<DType> integer_types(const Contraction& problem, GemmShape shape, Ra
   if (shape.depthwise) return {largest_sum <= 0x1p24 ? DType::kF32 : DType::kF64};
   const bool wraps = problem.steps.empty() && problem.result.type == DType::kI32;
   if (largest_sum >= 0x1p31 && !wraps) return {DType::kF64};
-  // uint8 times int8 needs symmetric weights, and padding that uint8 can hold.
+  // The uint8 by int8 kernels need weights whose zero point is 0 as int8. They store padding as A's
+  // zero point, so that must fit uint8.
   const bool bytes = rhs.low == 128 && rhs.high == 128 && lhs.low >= 0 && lhs.high <= 255;
   return bytes ? std::vector{DType::kU8, DType::kI16} : std::vector{DType::kI16};
 }
@@ -48,7 +49,8 @@ const Microkernel* find(const Isa& isa, DType type, Form form, Index columns) {
   const Microkernel* best = nullptr;
   for (const Microkernel* kernel : isa.microkernels) {
     if (kernel->a_type != type || kernel->form != form) continue;
-    // A narrow kernel follows its wide one, and serves if it covers all the columns.
+    // The list has a wide kernel before its narrow, taller one. That is better if it still covers
+    // all the columns.
     if (!best || (kernel->row_run == best->row_run && kernel->rows > best->rows &&
                   kernel->columns >= columns)) {
       best = kernel;

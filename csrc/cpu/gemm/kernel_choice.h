@@ -15,7 +15,7 @@ struct GemmShape {
   bool depthwise = false;
 };
 
-// For float groups that share a vector, or just fill one; otherwise null.
+// The grouped microkernel for float groups that are no wider than a vector, or else null.
 const Microkernel* grouped_microkernel(const Isa& isa, const Convolution& problem);
 
 // Depends on types, sizes and zero points, and never on the number of threads.

@@ -9,7 +9,7 @@
 
 namespace xdnn::cpu {
 
-// Each segment costs a store of the tile, so one holds the common 3 x 3 x 64 terms.
+// Each segment costs one store of the tile, so this is long enough for the common K of 3 x 3 x 64.
 inline constexpr Index kLongestSegment = 576;
 
 // More parts than this are added in f64.
@@ -17,7 +17,8 @@ inline constexpr Index kMostPartsInF32 = 32;
 
 // The fewest parts for a sum in `type` that is made of `pieces`, each of at most `piece_terms`.
 inline Index fewest_parts(DType type, Index pieces, Index piece_terms) {
-  constexpr Index kLongestChain = 624;  // Of a segment and a part together.
+  // The additions within a segment, plus the segments of a part.
+  constexpr Index kLongestChain = 624;
   if (type != DType::kF32) return 1;
   const Index segments = larger(ceil_div(piece_terms, kLongestSegment), 1);
   const Index pieces_in_part = (kLongestChain - smaller(piece_terms, kLongestSegment)) / segments;

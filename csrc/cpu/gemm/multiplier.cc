@@ -17,8 +17,8 @@ void Multiplier::prefetch_rows(const RowSet& a, Interval runs, std::span<const B
   if (runs.size() == 0) return;
   // The previous tile has already read up to the end of its last row.
   const Index previous = a.starts[runs.first - 1], advance = a.starts[runs.end - 1] - previous;
-  // Only the outer form computes long enough to prefetch all taps. The others prefetch the last
-  // ones, which are new to the cache.
+  // Only the outer form computes for long enough to prefetch all taps meanwhile. The others
+  // prefetch only the last tap, since the previous rows have cached the rest.
   const bool outer = kernel_.form == Form::kOuter, deep = outer || kernel_.form == Form::kDot;
   for (const Block& block : outer || blocks.empty() ? blocks : blocks.last(1)) {
     const Index bytes = (deep ? block.depth : columns) * size_of(kernel_.a_type);
@@ -32,9 +32,9 @@ void Multiplier::prefetch_rows(const RowSet& a, Interval runs, std::span<const B
   }
 }
 
-// The cuts lie at fixed depths of B, so a row that skips padding adds in the same order as one that
-// holds zeros there. The dot form shares a chunk among its lanes, and AMX cannot add the old C
-// last.
+// Segments end at fixed positions of K, so a row that skips padding adds in the same order as a row
+// that holds zeros there. Two kernels take no cuts: the dot form, whose lanes already share the
+// chunk, and AMX, which cannot add the old C last.
 void Multiplier::cut_depth(const Panels& b, std::span<const Block> blocks) {
   segments_.clear();
   if (b.depth <= kLongestSegment || blocks.empty() || kernel_.sum_type != DType::kF32 ||
@@ -149,7 +149,7 @@ void Multiplier::multiply(const RowSet& a, const Panels& b, std::span<const Bloc
   const Index room = larger(smaller(kValuesAtOnce / b.columns, kMaxTileRows), kernel_.rows);
   const Rows sums = {whole ? tile_.reserve(room * stride) : kept_ + destination.first_slot * stride,
                      stride};
-  Index unfinished = 0;  // The first such slot.
+  Index unfinished = 0;  // The first slot whose sums still wait for the epilogue.
   const auto slot_sums = [&](Index slot) { return sums[whole ? slot - unfinished : slot]; };
   const auto sums_of = [&](Index first, Index run) { return slot_sums((first + run) * row_run); };
   const auto finish = [&](Index first, const Tile& tile) {

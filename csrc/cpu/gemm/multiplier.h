@@ -1,4 +1,5 @@
-// Runs a microkernel over rows of A, and takes each tile's sums to the output while they are hot.
+// Runs a microkernel over rows of A, and takes each tile's sums to the output while they are still
+// in the first-level cache.
 #pragma once
 
 #include <span>
@@ -9,7 +10,8 @@
 
 namespace xdnn::cpu {
 
-// Runs of the microkernel's `row_run` rows. A slot is one row of a run.
+// Rows of A, in runs of the microkernel's `row_run` evenly spaced rows: 16 for AMX, and otherwise
+// 1. A slot is one row of a run.
 struct RowSet {
   const Byte* base;
   std::span<const Index> starts;  // Of each run, from `base`.
@@ -27,7 +29,7 @@ struct Destination {
   Index first_slot = 0;  // Among those of `Multiplier::begin`.
 };
 
-// A piece of the depth, among those that add up to whole sums.
+// Where a chunk of K stands among those that add up to whole sums.
 struct Chunk {
   bool first, last;
 };
@@ -37,7 +39,7 @@ inline std::int32_t unsigned_zero(const Matrix& values) {
   return (values.zero ? *values.zero : 0) + (values.type == DType::kI8 ? 128 : 0);
 }
 
-// Belongs to one thread, which it prepares for the microkernel.
+// Each thread needs one: it sets up and releases that thread's AMX registers.
 class Multiplier {
  public:
   explicit Multiplier(const Microkernel& kernel);
@@ -51,7 +53,8 @@ class Multiplier {
   // The next `multiply` prefetches the lines added here, in place of those for its own tiles.
   PrefetchList& prefetches() { return callers_prefetches_; }
 
-  // Makes room for the sums of `slots` rows between chunks. Whole sums need none.
+  // Makes room to keep the sums of `slots` rows from one chunk to the next. Not needed if K is one
+  // chunk.
   void begin(Index slots, Index columns);
 
   void multiply(const RowSet& a, const Panels& b, std::span<const Block> blocks, Chunk chunk,

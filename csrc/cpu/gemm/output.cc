@@ -150,12 +150,17 @@ SplitOutput::SplitOutput(const Routines& routines, const Output& output, Index p
 void SplitOutput::combine(const Threads& threads) const {
   if (parts_ == 1) return;
   const Rows parts = partial_.rows();
-  const Index height = ceil_div(4096, columns_), stride = round_up(parts.stride, kMaxVectorBytes);
+  // A task adds up this many sums. Each addition waits for memory, and so costs this many
+  // multiply-adds.
+  constexpr Index kTaskSums = 4096;
+  constexpr double kWorkPerAddition = 16;
+  const Index height = ceil_div(kTaskSums, columns_),
+              stride = round_up(parts.stride, kMaxVectorBytes);
   const auto add = type_ == DType::kF64       ? add_parts<double>
                    : type_ != DType::kF32     ? add_parts<std::uint32_t>
                    : parts_ > kMostPartsInF32 ? add_parts_in_f64
                                               : add_parts<float>;
-  const double work = 16.0 * double(parts_ * rows_ * columns_);
+  const double work = kWorkPerAddition * double(parts_ * rows_ * columns_);
   run_tasks(threads.for_work(work), ceil_div(rows_, height), [&](TaskQueue& queue) {
     Scratch memory;
     const Rows totals = {memory.reserve(height * stride), stride};

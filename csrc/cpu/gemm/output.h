@@ -1,4 +1,4 @@
-// Where finished sums go: the result seen as a matrix, behind its epilogue.
+// Where finished sums go: through the epilogue, into the result seen as a matrix.
 #pragma once
 
 #include <span>
@@ -24,7 +24,8 @@ class Output {
   Output(const Routines& routines, Rows rows, DType type);
   Output(const Output&) = delete;
 
-  // Whether every step's operands are linear in the columns, as the first constructor needs.
+  // Whether the axes from `column_axis` on can be the columns: every operand of a step must have
+  // one stride across them all.
   static bool can_merge_columns(const Problem& problem, int column_axis);
 
   // Whether sums of this type are the result as they are.
@@ -39,7 +40,7 @@ class Output {
   void list_prefetches(std::span<const Index> rows, Index column, Index columns,
                        PrefetchList& prefetches) const;
 
-  // For sums at even strides, whose result rows are too.
+  // Finishes a block of sums, whose row m goes to row `first_row + m * row_step` of the result.
   void finish(Rows sums, DType type, Index rows, Index columns, Index first_row, Index row_step,
               Index column) const;
 
@@ -54,15 +55,14 @@ class Output {
   Epilogue epilogue_ = {};
 };
 
-// Sums that are split along their depth, so that a small result keeps many threads busy, or a long
-// sum stays accurate. The parts are added in a fixed order. With one part, this is the output
-// itself.
+// Sums that are split along K, so that a small result keeps many threads busy, or a long sum stays
+// accurate. The parts are added in a fixed order. With one part, sums go straight to the output.
 class SplitOutput {
  public:
   SplitOutput(const Routines& routines, const Output& output, Index parts, Index rows,
               Index columns, DType type);
 
-  // Part p's row r is row `first_row(p) + r` of this.
+  // Part p writes its row r to row `first_row(p) + r` of `target()`.
   const Output& target() const { return parts_ > 1 ? partial_ : output_; }
   Index first_row(Index part) const { return part * rows_; }
 

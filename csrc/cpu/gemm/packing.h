@@ -11,7 +11,8 @@ namespace xdnn::cpu {
 struct Blocking {
   Index depth, columns;
 
-  // The depth follows from these arguments and the cache's size alone, since it orders the sums.
+  // The chunk of K decides the order of additions, so it depends only on these arguments and on the
+  // size of the cache.
   static Blocking of(const Tuning& tuning, const Microkernel& kernel, Index depth, Index columns);
 };
 
@@ -33,7 +34,8 @@ class Packer {
  public:
   explicit Packer(const Routines& routines) : routines_(routines) {}
 
-  // To contiguous rows of `type`. It may write zeros up to the end of a row's last 4-byte word.
+  // Copies to contiguous rows of `type`. It may write zeros up to the end of a row's last 4-byte
+  // word.
   void gather(Rows to, DType type, const Matrix& from, Index rows, Index columns);
 
   // Fills rows [first, first + depth) of the panels. Ranges that share a group of `depth_pack` rows

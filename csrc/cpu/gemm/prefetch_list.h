@@ -1,6 +1,6 @@
 // The cache lines that the next tiles will touch, for a microkernel to prefetch while it computes.
 //
-// The processor's prefetchers follow long rows, but not the short pieces of several rows that a
+// The CPU's prefetchers follow long rows, but not the short pieces of several rows that a
 // tile takes. Software prefetches must be spread out: if many come at once, most are dropped or
 // stall.
 #pragma once

@@ -1,4 +1,4 @@
-// The vector primitives whose best instructions differ between processors, in the compiler's own
+// The vector primitives whose best instructions differ between CPUs, in the compiler's own
 // vector extensions. An instruction set derives its `Simd` from these, and replaces those that it
 // can do faster.
 #pragma once

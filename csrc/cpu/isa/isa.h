@@ -14,7 +14,7 @@ namespace xdnn::cpu {
 struct IsaDefinition {
   std::string_view name;
   std::string_view parent;   // The set that it extends. Empty for "portable".
-  bool (*detect)();          // Whether this processor has what it adds to its parent.
+  bool (*detect)();          // Whether this CPU has what it adds to its parent.
   const KernelSet* kernels;  // Null if this build lacks them.
   const Tuning* tuning;
   bool stand_in = false;  // Scalar code for tests, which only `use_isa` selects.
@@ -23,7 +23,7 @@ struct IsaDefinition {
 // Every set of every architecture. A set follows its parent, and is preferred to those before it.
 std::span<const IsaDefinition> isa_table();
 
-// A set that this processor runs, together with the kernels that it inherits.
+// A set that this CPU runs, together with the kernels that it inherits.
 struct Isa {
   std::string_view name;
   const Tuning* tuning = nullptr;

@@ -1,7 +1,9 @@
 // The block sizes and thresholds of the loops. Each row of the table of instruction sets names one
-// such record. Winograd's cost model is in cpu/convolution/winograd/costs.cc.
+// such record. Winograd's cost model is in cpu/convolution/winograd/costs.cc, and the limits that
+// bound rounding errors are in cpu/gemm/long_sums.h.
 //
-// Those that cut K also decide the order of additions, so changing them changes the last bits.
+// The values that cut K also decide the order of additions, so changing them changes the last bits
+// of results.
 #pragma once
 
 #include "common/types.h"
@@ -10,7 +12,8 @@ namespace xdnn::cpu {
 
 struct Tuning {
   // ---- Packing
-  // Of K, in one column of a packed block of B. More would let rounding errors grow.
+  // The longest chunk of K, in bytes of one column of packed B. A longer one would let rounding
+  // errors grow.
   Index max_chunk_bytes = 8192;
   // A packed block with fewer columns would reread A too often.
   Index min_packed_columns = 64;
@@ -19,11 +22,13 @@ struct Tuning {
   // ---- Sharing work between threads
   // Finishing and storing one element of a result takes as long as this many multiply-adds.
   double work_per_result = 16;
-  // Columns are not halved further to make more tasks,
+  // Reading one element of a matmul's factor takes as long as this many.
+  double work_per_input = 4;
+  // A task is not made narrower than this to get more tasks.
   Index min_task_columns = 32;
-  // nor are rows, counted in register tiles.
+  // A task is not made shorter than this many register tiles.
   Index min_task_tiles = 4;
-  // With fewer rows per column for each thread, N is split before M.
+  // N is split before M if each thread would get fewer rows than this many times its columns.
   Index rows_per_column = 4;
 
   // ---- Elementwise
@@ -34,37 +39,37 @@ struct Tuning {
   Index elementwise_task_blocks = 16;
 
   // ---- Matmul
-  // Register tiles of rows of A whose copy stays in the cache beside B.
+  // The height, in register tiles, of a band of A whose copy stays in the cache beside B.
   Index band_tiles = 8;
   // The same for the much taller tiles of AMX.
   Index band_tiles_with_runs = 2;
-  // When K is one chunk.
+  // The most rows in a task when K is one chunk.
   Index task_rows = 512;
-  // When K has several chunks, a task keeps its sums between them:
+  // The most rows in a task when K has several chunks.
   Index chunked_task_rows = 2048;
-  // at most this many.
+  // The most sums that such a task keeps from one chunk to the next.
   Index chunked_task_sums = 1 << 19;
-  // K is split if the result has few square blocks of this side.
+  // K is split into parts if the result has few square blocks of this side.
   Index split_k_block = 128;
 
   // ---- Matmul without packing
-  // Reading B in place this often costs as much as packing it,
+  // B is read in place, once for every `kMatvecRows` rows, if that takes at most this many passes.
   Index matvec_passes = 4;
-  // or this often if packing allows VNNI or AMX,
-  Index matvec_passes_with_dot_units = 2;
-  // or once if K or N is below this.
+  // The same where packing would allow a much faster microkernel.
+  Index matvec_passes_with_vnni_or_amx = 2;
+  // If K or N is below this, only one pass is allowed.
   Index matvec_small_side = 64;
-  // Contiguous rows of B that stay cached for all passes,
+  // How many rows of a row-major B stay cached for all passes.
   Index matvec_row_block = 32;
-  // or contiguous columns.
+  // How many columns of a column-major B do.
   Index matvec_column_block = 16;
   // The sums of one pass, which stay in the first-level cache.
   Index matvec_task_sums = 4096;
-  // K is split to reach this many tasks, as long as a part has
+  // K is split to get this many tasks, within the two limits below.
   Index matvec_tasks = 16;
-  // this much of B in all,
+  // The least of B that a part reads.
   Index matvec_part_bytes = 1 << 18;
-  // and this much for each of its sums.
+  // The least of B that a part reads for each sum that it writes.
   Index matvec_part_bytes_per_sum = 128;
 
   // ---- Convolution and data gradient
@@ -72,29 +77,53 @@ struct Tuning {
   Index box_pixels = 1024;
   // A box shrinks to fit the cache, but not below this many register tiles.
   Index min_cached_box_tiles = 32;
-  // Chunked weights are repacked for each box, so its window may exceed the cache.
+  // If K has several chunks, the weights are packed again for each box. Boxes should then be large,
+  // so their window may exceed the cache up to this size.
   Index chunked_window_bytes = 2 << 20;
   // Replaces `rows_per_column` when the weights are chunked.
   Index chunked_rows_per_column = 8;
-  // A narrower group is read faster from a compact copy.
+  // A group with fewer bytes of channels is read faster from a compact copy.
   Index min_group_bytes_in_place = 128;
+  // A small window is mostly halo: pixels that its neighbours copy too. So it may exceed the cache
+  // to hold this many times the inputs of one output.
+  Index min_window_kernels = 4;
+  // The largest window that this allows.
+  Index max_halo_window_bytes = 4 << 20;
+
+  // ---- Winograd
+  // The longest chunk of K, for tiles along one axis and along two.
+  Index winograd_chunk[2] = {256, 64};
+  // The most that a thread keeps of one transformed operand for its next tasks.
+  Index winograd_held_bytes = 5 << 19;
+  // The fewest and the most rows of A, or columns of B, that are worth keeping so.
+  Index winograd_min_held_lines = 32, winograd_max_held_lines = 128;
+  // The fewest in a block of the other operand.
+  Index winograd_min_moving_lines = 36;
+  // The side of a block if neither operand is kept.
+  Index winograd_unheld_lines = 96;
+  // The side of a block of a weight gradient that repays the transforms of its two operands, for
+  // tiles along one axis and along two.
+  Index winograd_gradient_lines[2] = {192, 96};
+  // A weight gradient's K is split to get this many tasks.
+  Index winograd_gradient_tasks = 16;
 
   // ---- Weight gradient
   // Taps times channels in a block: enough to repay transposing y.
   Index gradient_columns = 384;
-  // The most, if x is copied and not read in place.
+  // The same if x is copied, and not read in place.
   Index gradient_staged_columns = 1024;
   Index gradient_min_channels = 32;
-  // Enough to repay gathering x.
+  // Features in a block: enough to repay gathering x.
   Index gradient_features = 256;
-  // Fewer are not halved to make more tasks.
+  // A block with fewer features is not halved to get more tasks.
   Index gradient_min_split_features = 64;
   // Narrow groups share a block up to this many channels.
   Index gradient_group_channels = 64;
-  // Few enough that the pixels in use stay in the first-level cache.
+  // Columns in a block of a grouped kernel: few enough that the pixels in use stay in the
+  // first-level cache.
   Index gradient_grouped_columns = 128;
   Index gradient_depthwise_groups = 256;
-  // Of one feature over a box's pixels. AMX takes twice as many.
+  // The most pixels in a box, in bytes of one feature. AMX takes twice as many.
   Index gradient_box_bytes = 1024;
   Index gradient_depthwise_min_pixels = 128;
   Index gradient_depthwise_max_pixels = 512;

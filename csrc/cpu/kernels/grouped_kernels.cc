@@ -30,7 +30,7 @@ XDNN_INLINE void for_constants(Body body) {
 // The registers hold the sums of `kRows` rows, for `kCount` values of r.
 template <Form kForm, int Group>
 struct GroupedShape {
-  // With 16 registers, the gradient has none to spare for exchanging four ways.
+  // With only 16 registers, the gradient has too few for four values of r at once.
   static constexpr int kCount = smaller(Group, kForm == Form::kGrouped ? 4 : kRegisters / 8);
   static constexpr int kRows = smaller(kRegisters * 3 / 4 / kCount, 6);
 };
@@ -101,7 +101,7 @@ XDNN_INLINE void grouped_gradient_vector(const Tile& tile, Index first, Index ve
   });
 }
 
-// All rows pass one vector of B while it is in the first-level cache.
+// Takes all rows past one vector of columns of B, while that is in the first-level cache.
 template <Form kForm, int Group>
 [[gnu::flatten]] void grouped_tile(const Tile& arguments) {
   const Tile tile = arguments;

@@ -13,7 +13,8 @@ struct Points {
   static constexpr int kCount = Size + kWinogradTaps - 1, kPairs = (kCount - 1) / 2;
   static constexpr bool kInfinity = kCount % 2 == 0;
 
-  // These two straddle 1, so their powers stay small and round less than those of 1 and 2.
+  // The points a and b. With one on each side of 1, their powers stay near 1 and round less than
+  // those of 1 and 2.
   static constexpr float pair(int i) { return kPairs == 1 ? 1 : i == 0 ? 0.625f : 1.5f; }
   static constexpr float square(int i) { return pair(i) * pair(i); }
 
@@ -24,10 +25,10 @@ struct Points {
   }
 };
 
-// A step is a transform along one axis, from `kIn` vectors to `kOut`.
+// Each struct below is a `Step`: a transform along one axis, from `kIn` vectors to `kOut`.
 
-// The inputs are the coefficients; each point takes the polynomial whose roots are the other
-// points.
+// The transform of the inputs. For each point, it weights them with the coefficients of the
+// polynomial whose roots are all the other points.
 template <int Size>
 struct Interpolate {
   using P = Points<Size>;
@@ -51,7 +52,8 @@ struct Interpolate {
   }
 };
 
-// A polynomial with `Terms` coefficients at each point, times the point's weight if `Weighted`.
+// Evaluates a polynomial with `Terms` coefficients at each point, times the point's weight if
+// `Weighted`.
 template <int Size, int Terms, bool Weighted>
 struct Evaluate {
   using P = Points<Size>;

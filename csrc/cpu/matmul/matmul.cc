@@ -13,29 +13,31 @@ namespace {
 
 struct Plan {
   explicit Plan(const Matmul& problem)
-      : m(problem),
+      : matrices(problem),
         isa(current_isa()),
         tuning(*isa.tuning),
-        kernel(choose_microkernel(isa, m.problem, {m.terms * m.depth, m.columns, m.depth})),
-        blocking(Blocking::of(tuning, kernel, m.depth, m.columns)),
-        chunks(larger(ceil_div(m.depth, blocking.depth), 1)) {
-    const Matrix b = m.b(0, 0);
+        kernel(choose_microkernel(
+            isa, matrices.problem,
+            {matrices.slices * matrices.depth, matrices.columns, matrices.depth})),
+        blocking(Blocking::of(tuning, kernel, matrices.depth, matrices.columns)),
+        chunks(larger(ceil_div(matrices.depth, blocking.depth), 1)) {
+    const Matrix b = matrices.b(0, 0);
     const bool packing_pays = kernel.row_run > 1 || kernel.a_type == DType::kU8;
-    const Index passes = smaller(m.depth, m.columns) < tuning.matvec_small_side ? 1
-                         : packing_pays ? tuning.matvec_passes_with_dot_units
+    const Index passes = smaller(matrices.depth, matrices.columns) < tuning.matvec_small_side ? 1
+                         : packing_pays ? tuning.matvec_passes_with_vnni_or_amx
                                         : tuning.matvec_passes;
-    in_place = m.rows <= passes * kMatvecRows && m.depth > 0 && kernel.sum_type != DType::kF64 &&
-               (b.row_stride == 1 || b.column_stride == 1);
+    in_place = matrices.rows <= passes * kMatvecRows && matrices.depth > 0 &&
+               kernel.sum_type != DType::kF64 && (b.row_stride == 1 || b.column_stride == 1);
   }
 
-  Index pieces() const { return m.terms * chunks; }
+  Index pieces() const { return matrices.slices * chunks; }
 
-  const Matrices m;
+  const Matrices matrices;
   const Isa& isa;
   const Tuning& tuning;
   const Microkernel& kernel;
   const Blocking blocking;
-  const Index chunks;  // Of one term's depth.
+  const Index chunks;  // In the K of one slice.
   bool in_place;
 };
 
@@ -49,7 +51,7 @@ class Worker {
  public:
   Worker(const Plan& plan, const Output& output)
       : plan_(plan),
-        m_(plan.m),
+        matrices_(plan.matrices),
         kernel_(plan.kernel),
         output_(output),
         packer_(*plan.isa.routines),
@@ -62,12 +64,13 @@ class Worker {
     const Index band =
         kernel_.rows * (kernel_.row_run > 1 ? tuning.band_tiles_with_runs : tuning.band_tiles);
     for (Index piece = task.pieces.first; piece < task.pieces.end; ++piece) {
-      const Index term = piece / plan_.chunks, k = piece % plan_.chunks * plan_.blocking.depth;
-      const Index depth = smaller(m_.depth - k, plan_.blocking.depth);
+      const Index slice = piece / plan_.chunks, k = piece % plan_.chunks * plan_.blocking.depth;
+      const Index depth = smaller(matrices_.depth - k, plan_.blocking.depth);
       const Chunk chunk = {piece == task.pieces.first, piece + 1 == task.pieces.end};
-      pack(m_.b(task.batch, term).at(k, task.columns.first), depth, task.columns.size(), chunk);
+      pack(matrices_.b(task.batch, slice).at(k, task.columns.first), depth, task.columns.size(),
+           chunk);
       const Block all = {0, 0, panels_.depth};
-      const Matrix a = m_.a(task.batch, term).at(task.rows.first, k);
+      const Matrix a = matrices_.a(task.batch, slice).at(task.rows.first, k);
       for (Index row = 0; row < task.rows.size(); row += band) {
         const RowSet rows = rows_of(a.at(row, 0), smaller(task.rows.size() - row, band), depth);
         const Destination destination = {result_rows_.data() + row, task.columns.first,
@@ -81,13 +84,13 @@ class Worker {
 
  private:
   void list_rows(const Task& task) {
-    const Index first = m_.result_row(task.batch, task.rows.first);
-    const Index step = m_.result_row(task.batch, task.rows.first + 1) - first;
+    const Index first = matrices_.result_row(task.batch, task.rows.first);
+    const Index step = matrices_.result_row(task.batch, task.rows.first + 1) - first;
     result_rows_.assign(round_up(task.rows.size(), kernel_.row_run), kNoRow);
     for (Index i = 0; i < task.rows.size(); ++i)
       result_rows_[i] = task.first_row + first + i * step;
     if (kernel_.a_type != DType::kU8) return;
-    const Matrix a = m_.a(task.batch, 0);
+    const Matrix a = matrices_.a(task.batch, 0);
     zeros_.resize(result_rows_.size());
     for (Index i = 0; i < task.rows.size(); ++i)
       zeros_[i] = unsigned_zero(a.at(task.rows.first + i, 0));
@@ -133,7 +136,7 @@ class Worker {
   }
 
   const Plan& plan_;
-  const Matrices& m_;
+  const Matrices& matrices_;
   const Microkernel& kernel_;
   const Output& output_;
   Packer packer_;
@@ -146,19 +149,21 @@ class Worker {
   std::vector<std::int32_t> zeros_;
 };
 
-// The most terms that one call of the kernel gets where it reads B's columns: a segment for each
-// lane.
+// The longest K for one call of the kernel on a column-major B. Each lane then adds up at most one
+// segment.
 Index dot_depth(const Isa& isa) {
   return smaller(kLongestSegment * isa.routines->vector_bytes / 4, kMatvecDepth);
 }
 
 Index fewest_parts_in_place(const Plan& plan, bool by_rows) {
-  const Matrices& m = plan.m;
+  const Matrices& matrices = plan.matrices;
   const DType type = plan.kernel.sum_type;
   if (by_rows)
-    return fewest_parts(type, m.terms * (m.depth / kMatvecSegment + m.depth % kMatvecSegment),
-                        kMatvecSegment);
-  return fewest_parts(type, m.terms * ceil_div(m.depth, dot_depth(plan.isa)), kLongestSegment);
+    return fewest_parts(
+        type, matrices.slices * (matrices.depth / kMatvecSegment + matrices.depth % kMatvecSegment),
+        kMatvecSegment);
+  return fewest_parts(type, matrices.slices * ceil_div(matrices.depth, dot_depth(plan.isa)),
+                      kLongestSegment);
 }
 
 // The kernel takes only a few rows, so B is cut into blocks that stay cached for all of them.
@@ -183,85 +188,96 @@ void add_products(const Isa& isa, const Matvec& all) {
 }
 
 void multiply_in_place(const Plan& plan, const Output& output, const Threads& threads) {
-  const Matrices& m = plan.m;
+  const Matrices& matrices = plan.matrices;
   const Tuning& tuning = plan.tuning;
   const Routines& routines = *plan.isa.routines;
   const DType type = plan.kernel.sum_type, x_type = type == DType::kI32 ? DType::kI16 : type;
-  const bool by_rows = m.b(0, 0).column_stride == 1;
-  const Index widest = tuning.matvec_task_sums / smaller(m.rows, kMatvecRows);
+  const bool by_rows = matrices.b(0, 0).column_stride == 1;
+  const Index widest = tuning.matvec_task_sums / smaller(matrices.rows, kMatvecRows);
   // B is read fastest in long runs of a row, so a large B is split along K and not along N, as long
   // as the partial sums stay much smaller than B.
-  const Index column_bytes = m.depth * size_of(m.problem.rhs.type);
+  const Index column_bytes = matrices.depth * size_of(matrices.problem.rhs.type);
   const Index parts = std::max<Index>(
       fewest_parts_in_place(plan, by_rows),
-      std::min({by_rows ? tuning.matvec_tasks / (m.batches * ceil_div(m.columns, widest)) : 1,
-                column_bytes / (tuning.matvec_part_bytes_per_sum * m.rows),
-                column_bytes * m.columns / tuning.matvec_part_bytes}));
+      std::min({by_rows
+                    ? tuning.matvec_tasks / (matrices.batches * ceil_div(matrices.columns, widest))
+                    : 1,
+                column_bytes / (tuning.matvec_part_bytes_per_sum * matrices.rows),
+                column_bytes * matrices.columns / tuning.matvec_part_bytes}));
   const Index shares =
-      ceil_div(by_rows ? threads.count : threads.wanted_tasks(), parts * m.batches);
-  const Index width =
-      even_piece(m.columns, smaller(round_up(ceil_div(m.columns, shares), 64), widest), 64);
-  const Index result_rows = m.problem.result.elements() / m.columns;
-  const SplitOutput split(routines, output, parts, result_rows, m.columns, type);
-  run_tasks(threads, parts * m.batches * ceil_div(m.columns, width), [&](TaskQueue& queue) {
-    Packer packer(routines);
-    Scratch x_memory, sum_memory;
-    const Index x_stride = spread_stride(4 * smaller(m.depth, kMatvecDepth)),
-                sum_stride = spread_stride(4 * width);
-    const Rows x = {x_memory.reserve(m.rows * x_stride), x_stride};
-    const Rows sums = {sum_memory.reserve(m.rows * sum_stride), sum_stride};
-    while (const auto task = queue.next()) {
-      Digits digits(*task);
-      const Interval n = take_block(digits, m.columns, width);
-      const Index batch = digits.take(m.batches), part = digits.rest();
-      const Interval own = share({0, m.terms * m.depth}, part, parts);
-      std::memset(sums.data, 0, m.rows * sum_stride);
-      for (Index term = own.first / m.depth; term * m.depth < own.end; ++term) {
-        const Index end = smaller(own.end - term * m.depth, m.depth);
-        for (Index k = larger(own.first - term * m.depth, 0); k < end; k += kMatvecDepth) {
-          const Index depth = smaller(end - k, kMatvecDepth);
-          const Index bytes = depth * size_of(x_type);
-          for (Index i = 0; i < m.rows; ++i)
-            std::memset(x[i] + bytes, 0, round_up(bytes, kMaxVectorBytes) - bytes);
-          packer.gather(x, x_type, m.a(batch, term).at(0, k), m.rows, depth);
-          add_products(plan.isa, {x, sums, m.b(batch, term).at(k, n.first), m.rows, depth, n.size(),
-                                  type == DType::kI32});
+      ceil_div(by_rows ? threads.count : threads.wanted_tasks(), parts * matrices.batches);
+  // The byte kernels take a whole vector of columns at a time.
+  const Index share_width = round_up(ceil_div(matrices.columns, shares), kMaxVectorBytes);
+  const Index width = even_piece(matrices.columns, smaller(share_width, widest), kMaxVectorBytes);
+  const Index result_rows = matrices.problem.result.elements() / matrices.columns;
+  const SplitOutput split(routines, output, parts, result_rows, matrices.columns, type);
+  run_tasks(
+      threads, parts * matrices.batches * ceil_div(matrices.columns, width), [&](TaskQueue& queue) {
+        Packer packer(routines);
+        Scratch x_memory, sum_memory;
+        const Index x_stride = spread_stride(4 * smaller(matrices.depth, kMatvecDepth)),
+                    sum_stride = spread_stride(4 * width);
+        const Rows x = {x_memory.reserve(matrices.rows * x_stride), x_stride};
+        const Rows sums = {sum_memory.reserve(matrices.rows * sum_stride), sum_stride};
+        while (const auto task = queue.next()) {
+          Digits digits(*task);
+          const Interval n = take_block(digits, matrices.columns, width);
+          const Index batch = digits.take(matrices.batches), part = digits.rest();
+          const Interval k_range = share({0, matrices.slices * matrices.depth}, part, parts);
+          std::memset(sums.data, 0, matrices.rows * sum_stride);
+          for (Index slice = k_range.first / matrices.depth; slice * matrices.depth < k_range.end;
+               ++slice) {
+            const Index end = smaller(k_range.end - slice * matrices.depth, matrices.depth);
+            for (Index k = larger(k_range.first - slice * matrices.depth, 0); k < end;
+                 k += kMatvecDepth) {
+              const Index depth = smaller(end - k, kMatvecDepth);
+              const Index bytes = depth * size_of(x_type);
+              for (Index i = 0; i < matrices.rows; ++i)
+                std::memset(x[i] + bytes, 0, round_up(bytes, kMaxVectorBytes) - bytes);
+              packer.gather(x, x_type, matrices.a(batch, slice).at(0, k), matrices.rows, depth);
+              add_products(plan.isa, {x, sums, matrices.b(batch, slice).at(k, n.first),
+                                      matrices.rows, depth, n.size(), type == DType::kI32});
+            }
+          }
+          const Index first = matrices.result_row(batch, 0);
+          split.target().finish(sums, type, matrices.rows, n.size(), split.first_row(part) + first,
+                                matrices.result_row(batch, 1) - first, n.first);
         }
-      }
-      const Index first = m.result_row(batch, 0);
-      split.target().finish(sums, type, m.rows, n.size(), split.first_row(part) + first,
-                            m.result_row(batch, 1) - first, n.first);
-    }
-  });
+      });
   split.combine(threads);
 }
 
 void multiply_packed(const Plan& plan, const Output& output, const Threads& threads) {
-  const Matrices& m = plan.m;
+  const Matrices& matrices = plan.matrices;
   const Tuning& tuning = plan.tuning;
   const Microkernel& kernel = plan.kernel;
-  const Index natural_tasks = m.batches * ceil_div(m.rows, tuning.split_k_block) *
-                              ceil_div(m.columns, tuning.split_k_block);
-  const bool splittable = is_float(m.problem.lhs.type) || is_float(m.problem.rhs.type);
-  const Index parts =
-      larger(splittable ? smaller(split_count(natural_tasks, m.terms * m.depth), plan.pieces()) : 1,
-             fewest_parts(kernel.sum_type, plan.pieces(), plan.blocking.depth));
+  const Index natural_tasks = matrices.batches * ceil_div(matrices.rows, tuning.split_k_block) *
+                              ceil_div(matrices.columns, tuning.split_k_block);
+  const bool splittable =
+      is_float(matrices.problem.lhs.type) || is_float(matrices.problem.rhs.type);
+  const Index parts = larger(
+      splittable
+          ? smaller(split_count(natural_tasks, matrices.slices * matrices.depth), plan.pieces())
+          : 1,
+      fewest_parts(kernel.sum_type, plan.pieces(), plan.blocking.depth));
 
   Index width = plan.blocking.columns;
-  // Sums in several pieces repack B for each block of rows, and keep the block's sums meanwhile.
+  // If K has several pieces, B is packed again for each block of rows, whose sums are kept from one
+  // piece to the next.
   Index height = even_piece(
-      m.rows,
+      matrices.rows,
       plan.pieces() > 1 ? smaller(tuning.chunked_task_sums / width, tuning.chunked_task_rows)
                         : tuning.task_rows,
       kernel.rows);
   const auto tasks = [&] {
-    return parts * m.batches * ceil_div(m.rows, height) * ceil_div(m.columns, width);
+    return parts * matrices.batches * ceil_div(matrices.rows, height) *
+           ceil_div(matrices.columns, width);
   };
   while (tasks() < threads.wanted_tasks()) {
     // Splitting M makes each thread pack the same B, so N is split first unless M is large.
     const bool narrower = width > larger(kernel.columns, tuning.min_task_columns);
     const bool shorter = height > tuning.min_task_tiles * kernel.rows;
-    const Index share = plan.pieces() > 1 ? height : m.rows / threads.count;
+    const Index share = plan.pieces() > 1 ? height : matrices.rows / threads.count;
     if (narrower && (share < tuning.rows_per_column * width || !shorter)) {
       width = round_up(width / 2, kernel.columns);
     } else if (shorter) {
@@ -271,17 +287,17 @@ void multiply_packed(const Plan& plan, const Output& output, const Threads& thre
     }
   }
 
-  const Index result_rows = m.problem.result.elements() / m.columns;
-  const SplitOutput split(*plan.isa.routines, output, parts, result_rows, m.columns,
+  const Index result_rows = matrices.problem.result.elements() / matrices.columns;
+  const SplitOutput split(*plan.isa.routines, output, parts, result_rows, matrices.columns,
                           kernel.sum_type);
   run_tasks(threads, tasks(), [&](TaskQueue& queue) {
     Worker worker(plan, split.target());
     while (const auto index = queue.next()) {
       Digits digits(*index);
       Task task;
-      task.rows = take_block(digits, m.rows, height);
-      task.columns = take_block(digits, m.columns, width);
-      task.batch = digits.take(m.batches);
+      task.rows = take_block(digits, matrices.rows, height);
+      task.columns = take_block(digits, matrices.columns, width);
+      task.batch = digits.take(matrices.batches);
       const Index part = digits.rest();
       task.pieces = {plan.pieces() * part / parts, plan.pieces() * (part + 1) / parts};
       task.first_row = split.first_row(part);
@@ -295,11 +311,12 @@ void multiply_packed(const Plan& plan, const Output& output, const Threads& thre
 
 void run(const Matmul& problem, const Threads& threads) {
   const Plan plan(problem);
-  const Matrices& m = plan.m;
-  const Output output(*plan.isa.routines, m.problem, m.column_axis);
-  // A value that is read or written costs about as much as several multiply-adds.
-  const double work = double(problem.result.elements()) * double(m.terms * m.depth + 16) +
-                      4.0 * double(problem.lhs.elements() + problem.rhs.elements());
+  const Matrices& matrices = plan.matrices;
+  const Output output(*plan.isa.routines, matrices.problem, matrices.column_axis);
+  const double work =
+      double(problem.result.elements()) *
+          (double(matrices.slices * matrices.depth) + plan.tuning.work_per_result) +
+      plan.tuning.work_per_input * double(problem.lhs.elements() + problem.rhs.elements());
   (plan.in_place ? multiply_in_place : multiply_packed)(plan, output, threads.for_work(work));
 }
 

@@ -75,7 +75,8 @@ Matrices::Matrices(const Matmul& original) : problem(with_columns_on_the_right(o
     if (!fits || !column_.absorb(strided(axis))) break;
   }
 
-  // Further row axes come first among the batch axes, since their products share B.
+  // Only one axis can be M. Any other that only A has becomes one of the fastest batch axes, so
+  // that consecutive products share B.
   std::vector<Axis> row_axes, batch_axes, summed_axes;
   for (int i = column_axis - 1; i >= 0; --i) {
     append_outer(problem.axes[i].rhs == kAbsent ? row_axes : batch_axes, strided(problem.axes[i]));
@@ -91,17 +92,17 @@ Matrices::Matrices(const Matmul& original) : problem(with_columns_on_the_right(o
       append_outer(summed_axes, strided(problem.axes[i]));
     depth_ = take_largest(summed_axes);
   }
-  terms = flatten(summed_axes, term_offsets_);
+  slices = flatten(summed_axes, slice_offsets_);
   rows = row_.size, depth = depth_.size, columns = column_.size;
 }
 
-Matrix Matrices::operand(Role role, Index batch, Index term, const Axis& row,
+Matrix Matrices::operand(Role role, Index batch, Index slice, const Axis& row,
                          const Axis& column) const {
   const Factor& values = role == kLhs ? problem.lhs : problem.rhs;
   const auto* zero = reinterpret_cast<const std::int32_t*>(values.zero_point.data);
   const Role zero_role = role == kLhs ? kLhsZero : kRhsZero;
   return {values.data +
-              (batch_offsets_[role](batch) + term_offsets_[role](term)) * size_of(values.type),
+              (batch_offsets_[role](batch) + slice_offsets_[role](slice)) * size_of(values.type),
           values.type,
           row.strides[role],
           column.strides[role],
@@ -110,12 +111,12 @@ Matrix Matrices::operand(Role role, Index batch, Index term, const Axis& row,
           column.strides[zero_role]};
 }
 
-Matrix Matrices::a(Index batch, Index term) const {
-  return operand(kLhs, batch, term, row_, depth_);
+Matrix Matrices::a(Index batch, Index slice) const {
+  return operand(kLhs, batch, slice, row_, depth_);
 }
 
-Matrix Matrices::b(Index batch, Index term) const {
-  return operand(kRhs, batch, term, depth_, column_);
+Matrix Matrices::b(Index batch, Index slice) const {
+  return operand(kRhs, batch, slice, depth_, column_);
 }
 
 Index Matrices::result_row(Index batch, Index row) const {

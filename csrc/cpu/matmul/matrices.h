@@ -12,16 +12,16 @@ class Matrices {
   // The operands change sides if the result's last axis belongs to the left one.
   explicit Matrices(const Matmul& original);
 
-  // A is rows by depth, and B depth by columns. Summed axes that do not merge into one depth make
-  // several `terms`, whose products are added.
-  Matrix a(Index batch, Index term) const;
-  Matrix b(Index batch, Index term) const;
-  // In the result seen as a matrix with these columns.
+  // A is M by K (`rows` by `depth`), and B is K by N (`columns`). If the summed axes do not merge
+  // into one K, the largest becomes K and the others number the `slices`, whose products are added.
+  Matrix a(Index batch, Index slice) const;
+  Matrix b(Index batch, Index slice) const;
+  // Where a product's row lies in the result, seen as a matrix with N columns.
   Index result_row(Index batch, Index row) const;
 
   Matmul problem;
   int column_axis;
-  Index batches, terms, rows, depth, columns;
+  Index batches, slices, rows, depth, columns;
 
  private:
   enum Role { kLhs, kRhs, kLhsZero, kRhsZero, kResult, kRoles };
@@ -30,7 +30,8 @@ class Matrices {
     Index size = 1;
     std::array<Index, kRoles> strides = {};
 
-    // Takes in the next outer axis if it continues this one in every array.
+    // Merges the next outer axis into this one, if it continues this one in every array. Returns
+    // whether it did.
     bool absorb(const Axis& outer);
   };
 
@@ -40,10 +41,10 @@ class Matrices {
   static void append_outer(std::vector<Axis>& axes, const Axis& outer);
   static Axis take_largest(std::vector<Axis>& axes);
   static Index flatten(const std::vector<Axis>& axes, Offsets& offsets);
-  Matrix operand(Role role, Index batch, Index term, const Axis& row, const Axis& column) const;
+  Matrix operand(Role role, Index batch, Index slice, const Axis& row, const Axis& column) const;
 
   Axis row_, depth_, column_;
-  Offsets batch_offsets_, term_offsets_;
+  Offsets batch_offsets_, slice_offsets_;
 };
 
 }  // namespace xdnn::cpu

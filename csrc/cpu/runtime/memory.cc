@@ -75,8 +75,8 @@ void Scratch::release() noexcept {
 void prefer_huge_pages([[maybe_unused]] Byte* data, [[maybe_unused]] Index bytes) {
 #ifdef MADV_HUGEPAGE
   if (bytes < kHugePage / 2) return;
-  // The huge pages at the buffer's two ends are included: in a network, most buffers span only a
-  // few.
+  // The range is rounded outward to whole huge pages. Most buffers of a network span only a few, so
+  // rounding inward would leave little.
   const auto address = reinterpret_cast<std::intptr_t>(data);
   const Index first = address / kHugePage * kHugePage, end = round_up(address + bytes, kHugePage);
   // Only advice: a refusal changes nothing.

@@ -8,8 +8,9 @@
 
 namespace xdnn::cpu {
 
-// A buffer that returns to its thread's small pool, because faulting in fresh pages on every call
-// would cost more than the work done in them. Its contents are never reused.
+// A temporary buffer. It goes back to a small pool of its thread, because faulting in fresh pages
+// on every call would cost more than the work done in them. Only the memory is reused, never what
+// it held.
 class Scratch {
  public:
   struct Free {
@@ -36,7 +37,8 @@ class Scratch {
 // The size of one core's second-level cache.
 Index cache_bytes();
 
-// A row size of at least `bytes` whose multiples spread over the cache's sets.
+// A row stride of at least `bytes` that is an odd number of cache lines, so that rows fall in
+// different sets of the cache.
 inline Index spread_stride(Index bytes) { return round_up(bytes, 64) | 64; }
 
 // The head of a row that is worth prefetching. The hardware prefetcher follows from there.

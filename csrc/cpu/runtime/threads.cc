@@ -26,28 +26,29 @@ class Job : public std::enable_shared_from_this<Job> {
     std::fegetenv(&float_mode_);
   }
 
-  void help(Index own) {
+  void help(Index worker_index) {
     ++helpers_;
     if (!closed_) {
-      // The caller's treatment of subnormals, so that it does not matter who computes a block.
+      // Adopt the caller's floating-point mode, such as flushing subnormals, so that it does not
+      // matter which thread computes a block.
       std::fenv_t previous;
       std::fegetenv(&previous);
       std::fesetenv(&float_mode_);
-      work(own);
+      work(worker_index);
       std::fesetenv(&previous);
     }
     --helpers_;
   }
 
-  void work(Index own) noexcept {
+  void work(Index worker_index) noexcept {
     try {
       // Waking a thread takes microseconds, so each worker wakes only a few.
       constexpr Index kWoken = 8;
-      const Index end = smaller((own + 1) * kWoken + 1, Index(ranges_.size()));
-      for (Index next = own * kWoken + 1; next < end; ++next) {
+      const Index end = smaller((worker_index + 1) * kWoken + 1, Index(ranges_.size()));
+      for (Index next = worker_index * kWoken + 1; next < end; ++next) {
         threads_.schedule([job = shared_from_this(), next] { job->help(next); });
       }
-      TaskQueue queue(ranges_, own);
+      TaskQueue queue(ranges_, worker_index);
       worker_(queue);
     } catch (...) {
       const std::lock_guard lock(mutex_);
@@ -58,7 +59,8 @@ class Job : public std::enable_shared_from_this<Job> {
   void close() {
     closed_ = true;
     while (helpers_ != 0) std::this_thread::yield();
-    // Taken out, so that a late helper, which may free the job, does not free the exception.
+    // The exception is moved out of the job, because a late helper may be the one that frees the
+    // job, while the caller still handles the exception.
     if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
   }
 

@@ -31,7 +31,8 @@ class TaskQueue {
     Index end;
   };
 
-  TaskQueue(std::span<Range> ranges, Index own) : ranges_(ranges), current_(own) {}
+  TaskQueue(std::span<Range> ranges, Index worker_index)
+      : ranges_(ranges), current_(worker_index) {}
   std::optional<Index> next();
 
  private:

@@ -9,8 +9,8 @@ constexpr int kBlock = 256;
 constexpr Index kBudget = 56 << 10;
 
 struct Plan {
-  Tiling tiling;
-  Box source_box, weight_box;
+  OutputTiling tiling;
+  SharedBuffer source_box, weight_box;
   Images source, weights;
   Divisor32 slabs, quads, lines, strips, stride;
   int tasks;
@@ -21,11 +21,11 @@ template <class T, int kStrip>
 struct Depthwise : Plan {
   static constexpr int kThreads = kBlock, kResident = 3;
 
-  // One run of taps, in every line of the kernel.
+  // Adds the products of one run of taps, for every line of the kernel.
   template <int kRun>
-  XDNN_DEVICE void accumulate(Float4 (&sums)[kStrip], const Tile& tile, const Byte* x,
+  XDNN_DEVICE void accumulate(Float4 (&sums)[kStrip], const OutputTile& tile, const Byte* x,
                               const Byte* w) const {
-    const int pitch = source_box.pitch[2] * tiling.walks[2].step;
+    const int pitch = source_box.pitch[2] * tiling.axes[2].step;
 #pragma unroll 1
     for (int d = 0; d < tile.axes[0].taps;
          ++d, x += source_box.pitch[0], w += weight_box.pitch[0]) {
@@ -49,26 +49,26 @@ struct Depthwise : Plan {
 
   XDNN_DEVICE void operator()(Item item) const {
     int index = int(item.group());
-    const int first_chunk = slabs.take(index) * source_box.chunks.value;
-    const Tile tile = tiling.tile(index);
+    const int first_vector = slabs.take(index) * source_box.vectors.value;
+    const OutputTile tile = tiling.tile(index);
     if (tile.is_empty()) return;
     Byte* const xs = item.local<Byte>();
     Byte* const ws = xs + source_box.bytes();
-    copy<kThreads>(xs, source_box, tiling.source(source, tile, first_chunk));
-    copy<kThreads>(ws, weight_box, tiling.weights(weights, tile, first_chunk));
+    copy<kThreads>(xs, source_box, tiling.source(source, tile, first_vector));
+    copy<kThreads>(ws, weight_box, tiling.weights(weights, tile, first_vector));
     await_copies();
 
-    const AxisTiling(&walks)[kSpatialAxes] = tiling.walks;
-    const int step = walks[2].step, taps = tile.axes[2].taps;
+    const AxisTiling(&axes)[kSpatialAxes] = tiling.axes;
+    const int step = axes[2].step, taps = tile.axes[2].taps;
     for (int task = item.thread(); task < tasks; task += kThreads) {
       int d = task;
       const int quad = quads.take(d), h = lines.take(d), w = strips.take(d) * kStrip;
-      const int column = first_chunk * (kChunkBytes / int(sizeof(T))) + 4 * quad;
+      const int column = first_vector * (kVectorBytes / int(sizeof(T))) + 4 * quad;
       if (column >= output.columns || d >= tile.axes[0].outputs || h >= tile.axes[1].outputs ||
           w >= tile.axes[2].outputs)
         continue;
-      const int corner = d * walks[0].step * source_box.pitch[0] +
-                         h * walks[1].step * source_box.pitch[1] + w * step * source_box.pitch[2];
+      const int corner = d * axes[0].step * source_box.pitch[0] +
+                         h * axes[1].step * source_box.pitch[1] + w * step * source_box.pitch[2];
       Float4 sums[kStrip] = {};
 #pragma unroll 1
       for (int lattice = 0; lattice < step; ++lattice) {
@@ -82,7 +82,7 @@ struct Depthwise : Plan {
       }
       const int count = tile.axes[2].outputs - w;
       output.finish<T, 1>(sums, tiling.first_row(tile) + tiling.row(tile, d, h, w), column,
-                          [&](int i) { return i < count ? i * walks[2].phases.value : -1; });
+                          [&](int i) { return i < count ? i * axes[2].phases.value : -1; });
     }
   }
 };
@@ -92,8 +92,8 @@ struct Depthwise : Plan {
 Launch plan_depthwise(const Convolution& problem) {
   if (!is_depthwise(problem)) return {};
   const DType type = problem.lhs.type;
-  Plan plan = {Tiling(problem)};
-  Tiling& tiling = plan.tiling;
+  Plan plan = {OutputTiling(problem)};
+  OutputTiling& tiling = plan.tiling;
   const int strip = strip_length(tiling);
   const Index pixel_bytes = problem.groups * size_of(type);
   const Index slab = fit_slab(
@@ -107,14 +107,14 @@ Launch plan_depthwise(const Convolution& problem) {
       [](Index) { return 1.0; });
   if (!slab) return {};
   const Shape tile = tiling.tile_shape();
-  plan.source_box = Box(tiling.source_shape(tile), slab, slab, kBlock);
-  plan.source_box.stagger_lines(tiling.walks[1].step, slab);
-  plan.weight_box = Box(tiling.taps(), slab, slab, kBlock);
+  plan.source_box = SharedBuffer(tiling.source_shape(tile), slab, slab, kBlock);
+  plan.source_box.stagger_lines(tiling.axes[1].step, slab);
+  plan.weight_box = SharedBuffer(tiling.taps(), slab, slab, kBlock);
   plan.source = Images(problem.lhs.data, problem.groups, type);
   plan.weights = Images(problem.rhs.data, problem.groups, type);
   plan.slabs = ceil_div(pixel_bytes, slab);
   plan.quads = slab / (4 * size_of(type));
-  plan.lines = tile[1], plan.strips = tile[2] / strip, plan.stride = tiling.walks[2].step;
+  plan.lines = tile[1], plan.strips = tile[2] / strip, plan.stride = tiling.axes[2].step;
   plan.tasks = int(plan.quads.value * volume(tile) / strip);
   return [=, &problem](Stream& stream) mutable {
     with_output(problem, stream, [&](const InlineEpilogue& output) {

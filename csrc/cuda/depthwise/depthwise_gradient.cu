@@ -10,8 +10,8 @@ constexpr int kBlock = 256, kBlocksResident = 3;
 constexpr Index kBudget = 72 << 10;
 
 struct Plan {
-  Tiling tiling;
-  Box x_box, y_box;
+  OutputTiling tiling;
+  SharedBuffer x_buffer, y_buffer;
   Images x, y;
   Divisor32 slabs, quads, lines, strips;
   Divisor32 kernel_lines, kernel_planes, runs, lattices;  // `runs` for each lattice.
@@ -24,10 +24,10 @@ struct DepthwiseGradient : Plan {
   static constexpr int kThreads = kBlock, kResident = kBlocksResident;
 
   template <int kRun>
-  XDNN_DEVICE void accumulate(Float4 (&sums)[kMaxRun], const Tile& tile, const Byte* xs,
+  XDNN_DEVICE void accumulate(Float4 (&sums)[kMaxRun], const OutputTile& tile, const Byte* xs,
                               const Byte* ys, int team) const {
-    const AxisTiling(&walks)[kSpatialAxes] = tiling.walks;
-    const int y_pitch = y_box.pitch[2], x_pitch = y_pitch * walks[2].step;
+    const AxisTiling(&axes)[kSpatialAxes] = tiling.axes;
+    const int y_pitch = y_buffer.pitch[2], x_pitch = y_pitch * axes[2].step;
 #pragma unroll 1
     for (int task = team; task < tasks; task += teams) {
       int d = task;
@@ -35,9 +35,9 @@ struct DepthwiseGradient : Plan {
       // Outputs past the edge are left out: as zeros they would spread a NaN of x to other taps.
       if (d >= tile.axes[0].outputs || h >= tile.axes[1].outputs) continue;
       const int count = tile.axes[2].outputs - w;
-      const Byte* const x = xs + d * walks[0].step * x_box.pitch[0] +
-                            h * walks[1].step * x_box.pitch[1] + w * x_pitch;
-      const Byte* const y = ys + d * y_box.pitch[0] + h * y_box.pitch[1] + w * y_pitch;
+      const Byte* const x = xs + d * axes[0].step * x_buffer.pitch[0] +
+                            h * axes[1].step * x_buffer.pitch[1] + w * x_pitch;
+      const Byte* const y = ys + d * y_buffer.pitch[0] + h * y_buffer.pitch[1] + w * y_pitch;
       if (count < kStrip) {
 #pragma unroll 1
         for (int j = 0; j < count; ++j) {
@@ -63,45 +63,46 @@ struct DepthwiseGradient : Plan {
 
   XDNN_DEVICE void operator()(Item item) const {
     int share = int(item.group()), team = item.thread();
-    const int first_chunk = slabs.take(share) * x_box.chunks.value;
+    const int first_vector = slabs.take(share) * x_buffer.vectors.value;
     const int quad = quads.take(team), h = kernel_lines.take(team), d = kernel_planes.take(team);
     const int run = runs.take(team),
               first_tap = lattices.take(team) + run * run_length * lattices.value;
-    const int own = quad * int(4 * sizeof(T));
-    const int corner = own + d * x_box.pitch[0] + h * x_box.pitch[1] + first_tap * x_box.pitch[2];
+    const int quad_offset = quad * int(4 * sizeof(T));
+    const int corner =
+        quad_offset + d * x_buffer.pitch[0] + h * x_buffer.pitch[1] + first_tap * x_buffer.pitch[2];
     Byte* const xs = item.local<Byte>();
-    Byte* const ys = xs + x_box.bytes();
+    Byte* const ys = xs + x_buffer.bytes();
 
     Float4 sums[kMaxRun] = {};
     for (int index = share; index < tiles; index += shares) {
-      const Tile tile = tiling.tile(index);
+      const OutputTile tile = tiling.tile(index);
       if (tile.is_empty()) continue;
-      copy<kThreads>(xs, x_box, tiling.source(x, tile, first_chunk));
-      copy<kThreads>(ys, y_box, tiling.outputs(y, tile, first_chunk));
+      copy<kThreads>(xs, x_buffer, tiling.source(x, tile, first_vector));
+      copy<kThreads>(ys, y_buffer, tiling.outputs(y, tile, first_vector));
       await_copies();
       if (team < teams)
         with_run(run_length, [&](auto length) {
-          accumulate<length()>(sums, tile, xs + corner, ys + own, team);
+          accumulate<length()>(sums, tile, xs + corner, ys + quad_offset, team);
         });
       item.barrier();
     }
 
-    const AxisTiling(&walks)[kSpatialAxes] = tiling.walks;
-    const int column = first_chunk * (kChunkBytes / int(sizeof(T))) + 4 * quad;
+    const AxisTiling(&axes)[kSpatialAxes] = tiling.axes;
+    const int column = first_vector * (kVectorBytes / int(sizeof(T))) + 4 * quad;
     const int members =
         quads.value * kernel_lines.value * kernel_planes.value * runs.value * lattices.value;
-    const Index line = (Index{share} * walks[0].kernel + d) * walks[1].kernel + h;
+    const Index line = (Index{share} * axes[0].kernel + d) * axes[1].kernel + h;
     Float4* const exchange = item.local<Float4>() + item.thread();
 #pragma unroll
     for (int t = 0; t < kMaxRun; ++t) exchange[t * kThreads] = sums[t];
     item.barrier();
     for (int t = team; t < run_length && team < teams; t += teams) {
       const int tap = first_tap + t * lattices.value;
-      if (tap >= walks[2].kernel || column >= channels) break;
+      if (tap >= axes[2].kernel || column >= channels) break;
       Float4 total = {};
       for (int other = 0; other < teams; ++other)
         add_product(total, exchange[t * kThreads + (other - team) * members], {1, 1, 1, 1});
-      write_quad(parts + (line * walks[2].kernel + tap) * channels + column, total);
+      write_quad(parts + (line * axes[2].kernel + tap) * channels + column, total);
     }
   }
 };
@@ -111,13 +112,13 @@ struct DepthwiseGradient : Plan {
 Launch plan_depthwise_gradient(const Convolution& problem) {
   if (!is_depthwise(problem)) return {};
   const DType type = problem.lhs.type;
-  Plan plan = {Tiling(problem)};
-  Tiling& tiling = plan.tiling;
-  AxisTiling& last = tiling.walks[2];
+  Plan plan = {OutputTiling(problem)};
+  OutputTiling& tiling = plan.tiling;
+  AxisTiling& last = tiling.axes[2];
   const Index lattice_taps = ceil_div(last.taps, last.step);
   plan.run_length = int(even_piece(lattice_taps, kMaxRun));
   plan.runs = ceil_div(lattice_taps, plan.run_length), plan.lattices = last.step;
-  plan.kernel_planes = tiling.walks[0].taps, plan.kernel_lines = tiling.walks[1].taps;
+  plan.kernel_planes = tiling.axes[0].taps, plan.kernel_lines = tiling.axes[1].taps;
   // All runs have one length. The sums of taps past the kernel's end are dropped.
   last.taps = plan.runs.value * plan.run_length * last.step;
   const Index quad_bytes = 4 * size_of(type), pixel_bytes = problem.groups * size_of(type);
@@ -135,10 +136,10 @@ Launch plan_depthwise_gradient(const Convolution& problem) {
       });
   if (!slab) return {};
   const Shape tile = tiling.tile_shape();
-  plan.x_box = Box(tiling.source_shape(tile), slab, slab, kBlock);
-  plan.x_box.stagger_lines(1, slab);
-  plan.y_box = Box(tile, slab, slab, kBlock);
-  plan.y_box.stagger_lines(1, slab);
+  plan.x_buffer = SharedBuffer(tiling.source_shape(tile), slab, slab, kBlock);
+  plan.x_buffer.stagger_lines(1, slab);
+  plan.y_buffer = SharedBuffer(tile, slab, slab, kBlock);
+  plan.y_buffer.stagger_lines(1, slab);
   plan.x = Images(problem.lhs.data, problem.groups, type);
   plan.y = Images(problem.rhs.data, problem.groups, type);
   plan.slabs = ceil_div(pixel_bytes, slab), plan.quads = slab / quad_bytes;
@@ -147,7 +148,7 @@ Launch plan_depthwise_gradient(const Convolution& problem) {
   plan.tasks = int(volume(tile) / strip), plan.tiles = int(tiling.count());
   plan.channels = int(problem.groups);
   const Index local_bytes =
-      larger(plan.x_box.bytes() + plan.y_box.bytes(), kMaxRun * kBlock * sizeof(Float4));
+      larger(plan.x_buffer.bytes() + plan.y_buffer.bytes(), kMaxRun * kBlock * sizeof(Float4));
   return [=, &problem](Stream& stream) mutable {
     const PartialSums sums(problem, stream, plan.tiles, plan.slabs.value, kBlocksResident,
                            local_bytes);

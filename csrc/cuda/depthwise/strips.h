@@ -1,7 +1,8 @@
 // What the depthwise kernels share. A thread works on four channels of a strip of outputs along the
 // last axis, with a run of taps, so each value that it reads serves several products.
 //
-// Under a stride, a run takes every `step`-th tap: those read one lattice of positions.
+// With a stride, a run takes every `step`-th tap, because those taps all read positions with one
+// remainder: a lattice.
 #pragma once
 
 #include <cmath>
@@ -23,8 +24,8 @@ XDNN_DEVICE void with_run(int length, Visit visit) {
 }
 
 // Image widths tend to be multiples of 7 or of 8.
-inline int strip_length(const Tiling& tiling) {
-  const Index width = tiling.walks[2].outputs;
+inline int strip_length(const OutputTiling& tiling) {
+  const Index width = tiling.axes[2].outputs;
   return round_up(width, 7) < round_up(width, 8) ? 7 : 8;
 }
 
@@ -35,7 +36,7 @@ void with_strip(DType type, int strip, Visit visit) {
 
 inline bool is_depthwise(const Convolution& problem) {
   return problem.channels == 1 && problem.features == 1 &&
-         problem.groups * size_of(problem.lhs.type) % kChunkBytes == 0;
+         problem.groups * size_of(problem.lhs.type) % kVectorBytes == 0;
 }
 
 // Cuts the channels into slabs of at most `widest` bytes, and the outputs into tiles. Narrow slabs
@@ -43,15 +44,15 @@ inline bool is_depthwise(const Convolution& problem) {
 // or 0. `footprint(slab_bytes, budget)` describes a block, and `idleness(slab_bytes)` is
 // the factor by which threads without work slow it down.
 template <class Describe, class Idleness>
-Index fit_slab(Tiling& tiling, Index pixel_bytes, Index widest, Index budget, Describe footprint,
-               Idleness idleness) {
+Index fit_slab(OutputTiling& tiling, Index pixel_bytes, Index widest, Index budget,
+               Describe footprint, Idleness idleness) {
   double least = INFINITY;
   Index best = 0;
   const auto consider = [&](Index room) {
-    for (Index limit = widest; limit >= kChunkBytes; limit /= 2) {
+    for (Index limit = widest; limit >= kVectorBytes; limit /= 2) {
       const Index slab =
-          even_piece(pixel_bytes, limit, limit >= 64 && pixel_bytes % 32 == 0 ? 32 : kChunkBytes);
-      Tiling trial = tiling;
+          even_piece(pixel_bytes, limit, limit >= 64 && pixel_bytes % 32 == 0 ? 32 : kVectorBytes);
+      OutputTiling trial = tiling;
       const double waste = 1 + 32 / double(slab);
       const double cost = trial.fit(footprint(slab, room)) * idleness(slab) *
                           double(ceil_div(pixel_bytes, slab)) * waste * (room > budget ? 1.5 : 1);

@@ -1,24 +1,25 @@
 // The weight gradient of a convolution with few channels, on tensor cores. A fragment's rows are 16
 // channels at one tap, its columns are features, and the sum runs over the tile's pixels. A warp
 // keeps its job's fragments through all of its block's tiles; warps with one job form a team.
-#include "cuda/narrow/units.h"
+#include "cuda/narrow/supergroups.h"
 #include "cuda/shared/partial_sums.h"
 
 namespace xdnn::cuda {
 namespace {
 
 constexpr int kBlock = 256, kWarps = kBlock / kWarp, kBlocksResident = 2;
-constexpr int kZeroBytes = 64;  // A fragment's row, which stands in for a pixel past the edge.
+constexpr int kZeroBytes = 64;  // A row of zeros, read in place of a pixel past the edge.
 
 struct Plan {
-  Tiling tiling;
-  Units units;
-  Box x_box, y_box;
+  OutputTiling tiling;
+  Supergroups supergroups;
+  SharedBuffer x_buffer, y_buffer;
   Images x, y;
-  Divisor32 unit_slabs, feature_slabs, job_groups;      // Among blocks.
-  Divisor32 jobs, column_blocks, row_blocks, tap_rows;  // Within a block; fragments for each tap.
+  Divisor32 supergroup_slabs, feature_slabs, job_groups;  // How the work is split between blocks.
+  // How it is split within a block. `tap_rows` counts the fragments of one tap.
+  Divisor32 jobs, column_blocks, row_blocks, tap_rows;
   Divisor32 width, height;
-  int slab_units, slab_features, teams, tiles, shares, pixels;
+  int slab_supergroups, slab_features, teams, tiles, shares, pixels;
   Index weights;
   float* parts;
 };
@@ -36,24 +37,25 @@ struct NarrowGradient : Plan {
   static constexpr int kStepPixels = kStepBytes / sizeof(T), kRowBytes = kFragment * sizeof(T);
   using Sums = Float4[kDown][kAcross][2];
 
-  // Where each pixel's window starts in the box, or -1. The window of an output past the edge must
-  // not be read: its zero gradient would spread a NaN of x to other taps.
-  XDNN_DEVICE void list_pixels(int* list, const Tile& tile) const {
-    const AxisTiling(&walks)[kSpatialAxes] = tiling.walks;
+  // Where each pixel's window starts in the buffer, or -1. The window of an output past the edge
+  // must not be read: its zero gradient would spread a NaN of x to other taps.
+  XDNN_DEVICE void list_pixels(int* list, const OutputTile& tile) const {
+    const AxisTiling(&axes)[kSpatialAxes] = tiling.axes;
     for (int i = threadIdx.x; i < pixels; i += kThreads) {
       int d = i;
       const int w = width.take(d), h = height.take(d);
       const bool real =
           d < tile.axes[0].outputs && h < tile.axes[1].outputs && w < tile.axes[2].outputs;
-      list[i] = !real ? -1
-                      : d * walks[0].step * x_box.pitch[0] + h * walks[1].step * x_box.pitch[1] +
-                            w * walks[2].step * x_box.pitch[2];
+      list[i] = !real
+                    ? -1
+                    : d * axes[0].step * x_buffer.pitch[0] + h * axes[1].step * x_buffer.pitch[1] +
+                          w * axes[2].step * x_buffer.pitch[2];
     }
   }
 
   XDNN_DEVICE void accumulate(Sums& sums, const int* windows, const unsigned (&rows)[kDown],
                               unsigned ys, unsigned zeros, int team) const {
-    const int lane = threadIdx.x % kWarp, y_pitch = y_box.pitch[2];
+    const int lane = threadIdx.x % kWarp, y_pitch = y_buffer.pitch[2];
 #pragma unroll 1
     for (int first = team * kStepPixels; first < pixels; first += teams * kStepPixels) {
       uint4 b[kAcross];
@@ -63,7 +65,7 @@ struct NarrowGradient : Plan {
 #pragma unroll
         for (int n = 0; n < kAcross; ++n)
           b[n] = load_transposed_blocks(ys + (first + lane % 16) * y_pitch + n * kRowBytes +
-                                        lane / 16 * kChunkBytes);
+                                        lane / 16 * kVectorBytes);
       } else {
         window[0] = windows[first + lane % 4], window[1] = windows[first + lane % 4 + 4];
 #pragma unroll
@@ -89,7 +91,7 @@ struct NarrowGradient : Plan {
     }
   }
 
-  XDNN_DEVICE void write_part(const Sums& sums, float* part, int unit, int first_row,
+  XDNN_DEVICE void write_part(const Sums& sums, float* part, int supergroup, int first_row,
                               int first_feature) const {
     const int lane = threadIdx.x % kWarp;
     Float4 flat[kDown * kAcross * 2];
@@ -101,7 +103,7 @@ struct NarrowGradient : Plan {
       int tap = first_row + i / (8 * kAcross);
       const int channel = tap_rows.take(tap) * kFragment + i / 2 % 2 * 8 + lane / 4;
       const int feature = first_feature + i / 4 % (2 * kAcross) * 8 + lane % 4 * 2 + i % 2;
-      const auto [index, copy] = units.weight(unit, tap, channel, feature);
+      const auto [index, copy] = supergroups.weight(supergroup, tap, channel, feature);
       if (index >= 0) part[copy * weights + index] = parked[i];
     }
   }
@@ -110,46 +112,51 @@ struct NarrowGradient : Plan {
     int share = int(item.group()), team = item.thread() / kWarp;
     int place = job_groups.take(share) * kWarps + jobs.take(team);
     const int first_feature = feature_slabs.take(share) * slab_features;
-    const int first_unit = unit_slabs.take(share) * slab_units;
-    const int own_feature = column_blocks.take(place) * kAcross * kFragment;
+    const int first_supergroup = supergroup_slabs.take(share) * slab_supergroups;
+    const int warp_feature = column_blocks.take(place) * kAcross * kFragment;
     const int first_row = row_blocks.take(place) * kDown, lane = item.thread() % kWarp;
-    const bool works = team < teams && place < slab_units && first_unit + place < units.count;
+    const bool works =
+        team < teams && place < slab_supergroups && first_supergroup + place < supergroups.count;
 
     Byte* const xs = item.local<Byte>();
-    Byte* const ys = xs + x_box.bytes();
-    Byte* const zeros = ys + pixels * y_box.pitch[2];
+    Byte* const ys = xs + x_buffer.bytes();
+    Byte* const zeros = ys + pixels * y_buffer.pitch[2];
     int* const windows = reinterpret_cast<int*>(zeros + kZeroBytes);
-    for (Byte* at = ys + y_box.bytes() + 4 * item.thread(); at < zeros + kZeroBytes;
+    for (Byte* at = ys + y_buffer.bytes() + 4 * item.thread(); at < zeros + kZeroBytes;
          at += 4 * kThreads)
       *reinterpret_cast<int*>(at) = 0;
     unsigned rows[kDown];
 #pragma unroll
     for (int m = 0; m < kDown; ++m) {
-      int d = min(first_row + m, units.taps() * tap_rows.value - 1);
-      const int row = tap_rows.take(d), w = units.kernel[2].take(d), h = units.kernel[1].take(d);
-      rows[m] = shared_address(xs) + d * x_box.pitch[0] + h * x_box.pitch[1] + w * x_box.pitch[2] +
-                (place * tap_rows.value + row) * kRowBytes +
-                (sizeof(T) == 2 ? lane / 8 % 2 * kChunkBytes : lane / 4 * 4);
+      int d = min(first_row + m, supergroups.taps() * tap_rows.value - 1);
+      const int row = tap_rows.take(d), w = supergroups.kernel[2].take(d),
+                h = supergroups.kernel[1].take(d);
+      rows[m] = shared_address(xs) + d * x_buffer.pitch[0] + h * x_buffer.pitch[1] +
+                w * x_buffer.pitch[2] + (place * tap_rows.value + row) * kRowBytes +
+                (sizeof(T) == 2 ? lane / 8 % 2 * kVectorBytes : lane / 4 * 4);
     }
-    const unsigned own_ys = shared_address(ys) + (place * slab_features + own_feature) * sizeof(T);
+    const unsigned warp_ys =
+        shared_address(ys) + (place * slab_features + warp_feature) * sizeof(T);
 
     Sums sums = {};
-    constexpr int kPerChunk = kChunkBytes / sizeof(T);
+    constexpr int kPerVector = kVectorBytes / sizeof(T);
     for (int index = share; index < tiles; index += shares) {
-      const Tile tile = tiling.tile(index);
+      const OutputTile tile = tiling.tile(index);
       if (tile.is_empty()) continue;
-      copy<kThreads>(xs, x_box, tiling.source(x, tile, first_unit * units.channels / kPerChunk));
+      copy<kThreads>(xs, x_buffer,
+                     tiling.source(x, tile, first_supergroup * supergroups.channels / kPerVector));
       copy<kThreads>(
-          ys, y_box,
-          tiling.outputs(y, tile, (first_unit * units.features + first_feature) / kPerChunk));
+          ys, y_buffer,
+          tiling.outputs(y, tile,
+                         (first_supergroup * supergroups.features + first_feature) / kPerVector));
       list_pixels(windows, tile);
       await_copies();
-      if (works) accumulate(sums, windows, rows, own_ys, shared_address(zeros), team);
+      if (works) accumulate(sums, windows, rows, warp_ys, shared_address(zeros), team);
       item.barrier();
     }
     if (works)
-      write_part(sums, parts + (Index{share} * teams + team) * units.copies * weights,
-                 first_unit + place, first_row, first_feature + own_feature);
+      write_part(sums, parts + (Index{share} * teams + team) * supergroups.copies * weights,
+                 first_supergroup + place, first_row, first_feature + warp_feature);
   }
 };
 
@@ -160,28 +167,30 @@ Launch plan_narrow_gradient(const Convolution& problem) {
   const auto arrangement = arrange(problem);
   if (!arrangement) return {};
   const DType type = problem.lhs.type;
-  Plan plan = {arrangement->tiling, arrangement->units};
-  Tiling& tiling = plan.tiling;
-  const Units& units = plan.units;
-  const bool wide = units.features % (2 * kFragment) == 0;
+  Plan plan = {arrangement->tiling, arrangement->supergroups};
+  OutputTiling& tiling = plan.tiling;
+  const Supergroups& supergroups = plan.supergroups;
+  const bool wide = supergroups.features % (2 * kFragment) == 0;
   const int down = wide ? 4 : 9, columns = (wide ? 2 : 1) * kFragment;
-  plan.slab_features = int(even_piece(units.features, kMostFeatures, columns));
-  plan.feature_slabs = ceil_div(units.features, plan.slab_features);
-  plan.slab_units =
+  plan.slab_features = int(even_piece(supergroups.features, kMostFeatures, columns));
+  plan.feature_slabs = ceil_div(supergroups.features, plan.slab_features);
+  plan.slab_supergroups =
       plan.feature_slabs.value > 1
           ? 1
-          : int(units_per_block(units, larger(units.channels, units.features) * size_of(type)));
-  plan.unit_slabs = ceil_div(units.count, plan.slab_units);
-  plan.tap_rows = units.channels / kFragment;
-  plan.row_blocks = ceil_div(units.taps() * plan.tap_rows.value, down);
+          : int(supergroups_per_block(
+                supergroups, larger(supergroups.channels, supergroups.features) * size_of(type)));
+  plan.supergroup_slabs = ceil_div(supergroups.count, plan.slab_supergroups);
+  plan.tap_rows = supergroups.channels / kFragment;
+  plan.row_blocks = ceil_div(supergroups.taps() * plan.tap_rows.value, down);
   plan.column_blocks = plan.slab_features / columns;
-  const Index jobs = Index{plan.slab_units} * plan.row_blocks.value * plan.column_blocks.value;
+  const Index jobs =
+      Index{plan.slab_supergroups} * plan.row_blocks.value * plan.column_blocks.value;
   plan.jobs = smaller(jobs, kWarps), plan.job_groups = ceil_div(jobs, kWarps);
   plan.teams = kWarps / plan.jobs.value;
 
-  const Index x_bytes = plan.slab_units * units.channels * size_of(type),
+  const Index x_bytes = plan.slab_supergroups * supergroups.channels * size_of(type),
               x_pitch = conflict_free_pitch(x_bytes);
-  const Index y_bytes = plan.slab_units * plan.slab_features * size_of(type),
+  const Index y_bytes = plan.slab_supergroups * plan.slab_features * size_of(type),
               y_pitch = conflict_free_pitch(y_bytes);
   const Index pixel_bytes = y_pitch + sizeof(int);
   const Footprint footprint = {.budget = spread_budget(problem, kMaxLocalBytes),
@@ -190,9 +199,9 @@ Launch plan_narrow_gradient(const Convolution& problem) {
                                .fixed_bytes = kFragment * pixel_bytes + kZeroBytes};
   if (!tiling.fit_either(footprint)) return {};
   const Shape tile = tiling.tile_shape();
-  plan.x_box = Box(tiling.source_shape(tile), x_bytes, x_pitch, kBlock);
-  plan.x_box.stagger_lines(tiling.walks[1].step, tile[2] * tiling.walks[2].step * x_pitch);
-  plan.y_box = Box(tile, y_bytes, y_pitch, kBlock);
+  plan.x_buffer = SharedBuffer(tiling.source_shape(tile), x_bytes, x_pitch, kBlock);
+  plan.x_buffer.stagger_lines(tiling.axes[1].step, tile[2] * tiling.axes[2].step * x_pitch);
+  plan.y_buffer = SharedBuffer(tile, y_bytes, y_pitch, kBlock);
   plan.width = tile[2], plan.height = tile[1], plan.pixels = int(round_up(volume(tile), kFragment));
   plan.tiles = int(tiling.count()), plan.weights = problem.result.elements();
 
@@ -200,10 +209,10 @@ Launch plan_narrow_gradient(const Convolution& problem) {
     plan.x = arrangement->x.read(problem.lhs, stream),
     plan.y = arrangement->y.read(problem.rhs, stream);
     const Index blocks =
-        Index{plan.unit_slabs.value} * plan.feature_slabs.value * plan.job_groups.value;
-    const Index local_bytes = plan.x_box.bytes() + plan.pixels * pixel_bytes + kZeroBytes;
+        Index{plan.supergroup_slabs.value} * plan.feature_slabs.value * plan.job_groups.value;
+    const Index local_bytes = plan.x_buffer.bytes() + plan.pixels * pixel_bytes + kZeroBytes;
     const PartialSums sums(problem, stream, plan.tiles, blocks, kBlocksResident, local_bytes,
-                           plan.teams * plan.units.copies);
+                           plan.teams * plan.supergroups.copies);
     plan.shares = sums.shares(), plan.parts = sums.data();
     with_float(type, [&]<class T>(T) {
       if (wide)

@@ -1,7 +1,8 @@
 // One sum of a convolution, straight from its definition.
 //
-// The tensor-core kernels multiply by zeros that the problem does not have, which turn a NaN or an
-// infinity into NaN in its neighbours. They compute each sum that is not finite again, here.
+// The tensor-core kernels pad their weights with zeros. Zero times NaN or infinity is NaN, which
+// then reaches outputs whose windows do not hold that value. So they use this to compute again each
+// sum that is not finite.
 #pragma once
 
 #include "common/problems/convolution.h"
@@ -11,7 +12,7 @@ namespace xdnn::cuda {
 
 XDNN_DEVICE bool is_finite(float x) { return fabsf(x) < INFINITY; }
 
-// For a forward pass or a data gradient that `Tiling` can hold.
+// For a forward pass or a data gradient that `OutputTiling` can hold.
 struct Direct {
   const Byte *source, *weights;
   DType type;
@@ -89,9 +90,9 @@ struct Direct {
     park(parked, v);
 #pragma unroll 1
     for (int i = 0; i < 4 * kCount; ++i) {
-      const int own = row(i / (4 * kWidth));
-      if (own >= 0 && !is_finite(parked[i]))
-        parked[i] = sum(first_row + own, column + i % (4 * kWidth));
+      const int row_offset = row(i / (4 * kWidth));
+      if (row_offset >= 0 && !is_finite(parked[i]))
+        parked[i] = sum(first_row + row_offset, column + i % (4 * kWidth));
     }
 #pragma unroll
     for (int i = 0; i < 4 * kCount; ++i) v[i / 4][i % 4] = parked[i];

@@ -97,7 +97,7 @@ XDNN_DEVICE void multiply(Float4 (&sums)[2], uint4 a, uint4 b) {
   multiply<T>(sums[1], a, b.z, b.w);
 }
 
-// Rows an odd number of chunks apart fall in different banks.
-inline Index conflict_free_pitch(Index bytes) { return bytes | kChunkBytes; }
+// Rows an odd number of vectors apart fall in different banks.
+inline Index conflict_free_pitch(Index bytes) { return bytes | kVectorBytes; }
 
 }  // namespace xdnn::cuda

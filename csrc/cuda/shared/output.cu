@@ -53,7 +53,7 @@ void with_output(const Contraction& problem, Stream& stream,
     return launch(output);
   if (result.type == DType::kF32 && problem.steps.empty() && !accumulator.data)
     return launch({nullptr, reinterpret_cast<float*>(result.data), columns});
-  float* const sums = stream.scratch<float>(result.elements());
+  float* const sums = stream.workspace<float>(result.elements());
   launch({nullptr, sums, columns});
   gpu::finish(problem, sums, stream);
 }

@@ -34,8 +34,8 @@ struct ColumnValues {
 
 struct InlineStep {
   Op op;
-  ColumnValues operand;  // Of kSum, the scale; without data, 1.
-  const Byte* residual;  // Of kSum: laid out like the result.
+  ColumnValues operand;  // For kSum it is the residual's scale. Without data, it is 1.
+  const Byte* residual;  // For kSum. It has the result's layout.
 };
 
 struct InlineEpilogue {
@@ -54,19 +54,19 @@ struct InlineEpilogue {
       auto* const corner = pinned(array + first);
 #pragma unroll
       for (int i = 0; i < kCount; i += kWidth) {
-        const int own = row(i / kWidth);
-        if (own >= 0) write_quads<kWidth>(corner + unsigned(own * columns), v + i);
+        const int row_offset = row(i / kWidth);
+        if (row_offset >= 0) write_quads<kWidth>(corner + unsigned(row_offset * columns), v + i);
       }
     };
     if (sums) write(sums);
 #pragma unroll 1
     for (int s = 0; s < step_count; ++s) {
       const InlineStep& step = steps[s];
-      const int own = pinned(column);
+      const int first_column = pinned(column);
       Float4 a[kWidth];
 #pragma unroll
       for (int j = 0; j < kWidth; ++j)
-        a[j] = step.operand.data ? step.operand.at<T>(own + 4 * j) : Float4{1, 1, 1, 1};
+        a[j] = step.operand.data ? step.operand.at<T>(first_column + 4 * j) : Float4{1, 1, 1, 1};
       const auto apply = [&](Op op) {
 #pragma unroll
         for (int i = 0; i < 4 * kCount; ++i)

@@ -5,8 +5,8 @@
 namespace xdnn::cuda {
 namespace {
 
-// Scratch memory is sized without a device at hand, for a GPU with this many multiprocessors.
-constexpr Index kMostProcessors = 160;
+// The workspace is sized without a device at hand, for a GPU with this many multiprocessors.
+constexpr Index kMostMultiprocessors = 160;
 
 Index device_attribute(cudaDeviceAttr attribute) {
   int device, value;
@@ -21,7 +21,8 @@ struct AddParts {
   Byte* result;
   Index count, size;
   DType type;
-  int lanes;  // The elements of a block. Its other threads form teams that take other parts.
+  // The elements that a block adds up. Each team of that many threads takes different parts.
+  int lanes;
 
   XDNN_DEVICE void operator()(Item item) const {
     const int lane = item.thread() % lanes, team = item.thread() / lanes, teams = kThreads / lanes;
@@ -48,8 +49,8 @@ PartialSums::PartialSums(const Convolution& problem, Stream& stream, Index tiles
   const auto shares = [&](Index slots) {
     return ceil_div(tiles, ceil_div(tiles, larger(slots / blocks, 1)));
   };
-  const Index most = shares(kMostProcessors * resident);
-  data_ = stream.scratch<float>(most * parts * problem.result.elements());
+  const Index most = shares(kMostMultiprocessors * resident);
+  data_ = stream.workspace<float>(most * parts * problem.result.elements());
   shares_ = int(most);
   if (!stream.is_dry()) {
     const Index fitting =

@@ -1,5 +1,5 @@
-// A deterministic weight gradient: resident blocks each sum a fixed share of the tiles into a part
-// of their own, and a second kernel adds the parts in order.
+// Makes a weight gradient deterministic. Each block sums a fixed share of the tiles into a separate
+// part, and a second kernel adds the parts in order.
 #pragma once
 
 #include "common/problems/convolution.h"
@@ -9,8 +9,9 @@ namespace xdnn::cuda {
 
 class PartialSums {
  public:
-  // A share takes `blocks` blocks and writes `parts` whole gradients, in f32. `resident` blocks of
-  // `local_bytes` at most fit a multiprocessor.
+  // Each share of the `tiles` is computed by `blocks` blocks, and writes `parts` arrays of the
+  // gradient's shape, in f32. A multiprocessor holds at most `resident` blocks, each with
+  // `local_bytes` of shared memory.
   PartialSums(const Convolution& problem, gpu::Stream& stream, Index tiles, Index blocks,
               int resident, Index local_bytes, Index parts = 1);
 

@@ -1,4 +1,5 @@
-// Four neighbouring channels, in the fewest instructions.
+// Reading, writing and multiplying a quad, which is four neighbouring channels, in the fewest
+// instructions.
 #pragma once
 
 #include <type_traits>
@@ -12,8 +13,8 @@ using namespace gpu;
 template <int kValue>
 using Constant = std::integral_constant<int, kValue>;
 
-// The same value, which the compiler must now compute here: it can neither hoist what depends on
-// it out of a loop, where that would cost registers, nor recompute it at each use.
+// Returns `value`, but hides from the compiler where it came from. The compiler can then neither
+// hoist what depends on it out of a loop, which would cost registers, nor recompute it at each use.
 XDNN_DEVICE int pinned(int value) {
   asm volatile("" : "+r"(value));
   return value;

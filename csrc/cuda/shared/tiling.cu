@@ -8,57 +8,57 @@
 namespace xdnn::cuda {
 namespace {
 
-// One tap has no dilation, which would only make phases.
+// With one tap the dilation has no effect, and would only make needless phases.
 SpatialAxis simplified(SpatialAxis axis) {
   if (axis.kernel == 1) axis.dilation = 1;
   return axis;
 }
 
-AxisTiling forward_walk(const SpatialAxis& axis) {
+AxisTiling forward_tiling(const SpatialAxis& axis) {
   const Index common = std::gcd(axis.stride, axis.dilation);
-  AxisTiling walk = {};
-  walk.source_size = int(axis.input), walk.result_size = int(axis.output);
-  walk.step = int(axis.stride / common), walk.source_step = int(axis.dilation);
-  walk.tap_step = 1, walk.taps = int(axis.kernel);
-  walk.shifts = axis.dilation / common, walk.shift_step = int(axis.stride);
-  walk.first[0] = {int(-axis.padding), walk.taps, 0};
-  return walk;
+  AxisTiling tiling = {};
+  tiling.source_size = int(axis.input), tiling.result_size = int(axis.output);
+  tiling.step = int(axis.stride / common), tiling.source_step = int(axis.dilation);
+  tiling.tap_step = 1, tiling.taps = int(axis.kernel);
+  tiling.shifts = axis.dilation / common, tiling.shift_step = int(axis.stride);
+  tiling.first[0] = {int(-axis.padding), tiling.taps, 0};
+  return tiling;
 }
 
-AxisTiling data_walk(const SpatialAxis& axis) {
+AxisTiling data_tiling(const SpatialAxis& axis) {
   const StridePhases phases(axis);
-  AxisTiling walk = {};
-  walk.source_size = int(axis.output), walk.result_size = int(axis.input);
-  walk.step = 1, walk.source_step = int(phases.source_step());
-  walk.tap_step = int(-phases.tap_period());
-  walk.taps = int(ceil_div(axis.kernel, phases.tap_period()));
-  walk.remainders = axis.stride;
-  walk.shifts = walk.source_step, walk.shift_step = 1;
+  AxisTiling tiling = {};
+  tiling.source_size = int(axis.output), tiling.result_size = int(axis.input);
+  tiling.step = 1, tiling.source_step = int(phases.source_step());
+  tiling.tap_step = int(-phases.tap_period());
+  tiling.taps = int(ceil_div(axis.kernel, phases.tap_period()));
+  tiling.remainders = axis.stride;
+  tiling.shifts = tiling.source_step, tiling.shift_step = 1;
   for (Index index = 0; index < phases.count_with_taps(); ++index) {
     const StridePhase phase = phases.with_taps(index);
-    walk.first[phase.remainder] = {int(phase.start), int(phase.taps), int(phase.last_tap)};
+    tiling.first[phase.remainder] = {int(phase.start), int(phase.taps), int(phase.last_tap)};
   }
-  return walk;
+  return tiling;
 }
 
 }  // namespace
 
-Box::Box(Shape shape, Index pixel_bytes, Index pixel_pitch, int threads)
+SharedBuffer::SharedBuffer(Shape shape, Index pixel_bytes, Index pixel_pitch, int threads)
     : size{int(shape[0]), int(shape[1]), int(shape[2])},
       pitch{int(shape[1] * shape[2] * pixel_pitch), int(shape[2] * pixel_pitch), int(pixel_pitch)},
-      chunks(pixel_bytes / kChunkBytes),
+      vectors(pixel_bytes / kVectorBytes),
       lane_bits(0) {
-  // Moving to another column costs a thread about as much as copying three chunks.
+  // Moving to another column costs a thread about as much as copying three vectors.
   const auto cost = [&](int bits) {
-    return ceil_div(size[2] * chunks.value, 1 << bits) * (ceil_div(size[1], threads >> bits) + 3);
+    return ceil_div(size[2] * vectors.value, 1 << bits) * (ceil_div(size[1], threads >> bits) + 3);
   };
   for (int bits = 1; 1 << bits <= threads; ++bits) {
     if (cost(bits) <= cost(lane_bits)) lane_bits = bits;
   }
 }
 
-void Box::stagger_lines(int step, Index distance) {
-  for (int padding = 0; size[1] > 1 && padding < kBankBytes; padding += kChunkBytes) {
+void SharedBuffer::stagger_lines(int step, Index distance) {
+  for (int padding = 0; size[1] > 1 && padding < kBankBytes; padding += kVectorBytes) {
     if (((pitch[1] + padding) * step - distance) % kBankBytes != 0) continue;
     pitch[1] += padding;
     pitch[0] = size[1] * pitch[1];
@@ -66,17 +66,18 @@ void Box::stagger_lines(int step, Index distance) {
   }
 }
 
-Tiling::Tiling(const Convolution& problem) : images(problem.batch) {
+OutputTiling::OutputTiling(const Convolution& problem) : images(problem.batch) {
   for (int i = 0; i < kSpatialAxes; ++i) {
-    AxisTiling& walk = walks[i];
-    walk = (problem.pass == Pass::kData ? data_walk : forward_walk)(simplified(problem.axes[i]));
-    walk.kernel = int(problem.axes[i].kernel);
-    walk.phases = Index{walk.remainders.value} * walk.shifts.value;
-    walk.outputs = int(ceil_div(walk.result_size, walk.phases.value));
+    AxisTiling& tiling = axes[i];
+    tiling =
+        (problem.pass == Pass::kData ? data_tiling : forward_tiling)(simplified(problem.axes[i]));
+    tiling.kernel = int(problem.axes[i].kernel);
+    tiling.phases = Index{tiling.remainders.value} * tiling.shifts.value;
+    tiling.outputs = int(ceil_div(tiling.result_size, tiling.phases.value));
   }
 }
 
-bool Tiling::can_hold(const Convolution& problem) {
+bool OutputTiling::can_hold(const Convolution& problem) {
   const double channels =
       double(problem.groups) * double(larger(problem.channels, problem.features));
   double x = 1, y = 1, tiles = double(problem.batch);
@@ -96,19 +97,20 @@ bool Tiling::can_hold(const Convolution& problem) {
   return image < 0x1p31 && tiles * std::ceil(channels / 16) < 0x1p31;
 }
 
-Shape Tiling::source_shape(Shape tile) const {
-  for (int i = 0; i < kSpatialAxes; ++i) tile[i] = (tile[i] - 1) * walks[i].step + walks[i].taps;
+Shape OutputTiling::source_shape(Shape tile) const {
+  for (int i = 0; i < kSpatialAxes; ++i) tile[i] = (tile[i] - 1) * axes[i].step + axes[i].taps;
   return tile;
 }
 
-Index Tiling::count() const {
+Index OutputTiling::count() const {
   Index count = images;
-  for (const AxisTiling& walk : walks) count *= Index{walk.phases.value} * walk.tiles.value;
+  for (const AxisTiling& axis : axes) count *= Index{axis.phases.value} * axis.tiles.value;
   return count;
 }
 
-double Tiling::fit(const Footprint& footprint) {
-  // What starting a block costs, and the most that `stagger_lines` adds to a line.
+double OutputTiling::fit(const Footprint& footprint) {
+  // Starting a block takes as long as copying `kBlockBytes`. `stagger_lines` adds at most
+  // `kLineBytes` to a line.
   constexpr Index kBlockBytes = 4096, kLineBytes = 112;
   const auto bytes = [&](Shape tile) {
     const Shape source = source_shape(tile);
@@ -119,29 +121,28 @@ double Tiling::fit(const Footprint& footprint) {
   };
   double least = INFINITY;
   Shape best = {};
-  for (Index depth = 1; depth < 2 * walks[0].outputs && depth <= 16; depth *= 2) {
+  for (Index depth = 1; depth < 2 * axes[0].outputs && depth <= 16; depth *= 2) {
     for (Index width = footprint.width_step;; width *= 2) {
-      Shape tile = {even_piece(walks[0].outputs, depth), 1,
-                    even_piece(walks[2].outputs, width, footprint.width_step)};
+      Shape tile = {even_piece(axes[0].outputs, depth), 1,
+                    even_piece(axes[2].outputs, width, footprint.width_step)};
       const Index first_line = bytes(tile), next_line = bytes({tile[0], 2, tile[2]}) - first_line;
       if (first_line > footprint.budget || volume(tile) > footprint.most_outputs) break;
-      tile[1] =
-          even_piece(walks[1].outputs, smaller(1 + (footprint.budget - first_line) / next_line,
-                                               footprint.most_outputs / volume(tile)));
+      tile[1] = even_piece(axes[1].outputs, smaller(1 + (footprint.budget - first_line) / next_line,
+                                                    footprint.most_outputs / volume(tile)));
       double total = double(bytes(tile) + kBlockBytes +
                             round_up(volume(tile), footprint.output_step) * footprint.output_work);
-      for (int i = 0; i < kSpatialAxes; ++i) total *= double(ceil_div(walks[i].outputs, tile[i]));
+      for (int i = 0; i < kSpatialAxes; ++i) total *= double(ceil_div(axes[i].outputs, tile[i]));
       if (total <= least) least = total, best = tile;
-      if (width >= walks[2].outputs) break;
+      if (width >= axes[2].outputs) break;
     }
   }
   for (int i = 0; i < kSpatialAxes && least < INFINITY; ++i)
-    walks[i].tile = int(best[i]), walks[i].tiles = ceil_div(walks[i].outputs, best[i]);
+    axes[i].tile = int(best[i]), axes[i].tiles = ceil_div(axes[i].outputs, best[i]);
   return least;
 }
 
-bool Tiling::fit_either(Footprint footprint) {
-  Tiling roomy = *this;
+bool OutputTiling::fit_either(Footprint footprint) {
+  OutputTiling roomy = *this;
   const double cost = fit(footprint);
   footprint.budget = kMaxLocalBytes;
   const double roomy_cost = roomy.fit(footprint);

@@ -15,8 +15,8 @@ namespace xdnn::cuda {
 
 using namespace gpu;
 
-inline constexpr int kChunkBytes = 16;  // What a thread copies at once.
-inline constexpr int kBankBytes = 128;  // Shared memory's banks repeat after these.
+inline constexpr int kVectorBytes = 16;  // What a thread copies in one access.
+inline constexpr int kBankBytes = 128;   // Shared memory's banks repeat after these.
 inline constexpr int kMaxStride = 8;
 inline constexpr int kWarp = 32;
 
@@ -33,7 +33,7 @@ struct Divisor32 {
 
   XDNN_DEVICE int quotient(int n) const { return (__umulhi(n, multiplier) + n) >> shift; }
 
-  // Removes the lowest digit of `n` in this base, and returns it.
+  // Returns the remainder, and leaves the quotient in `n`.
   XDNN_DEVICE int take(int& n) const {
     const int rest = quotient(n), digit = n - rest * value;
     n = rest;
@@ -41,19 +41,19 @@ struct Divisor32 {
   }
 };
 
-// One axis of a tile. Its output j and tap t meet position `j * step + t` of the copy.
+// One axis of a tile. Output j reads, with tap t, position `j * step + t` of the copy.
 struct TileAxis {
   int outputs;         // Can be 0 or less at the end of a short phase.
   int result, source;  // The positions of the first output, and of the copy's start.
   int taps, first_tap;
 };
 
-// How one axis is cut. A phase is a remainder modulo a data gradient's stride, and a shift within
-// the dilation.
+// How one axis is cut into tiles. A phase is a pair: a remainder modulo a data gradient's stride,
+// and a shift within the dilation.
 struct AxisTiling {
   int source_size, result_size, kernel;
-  int outputs, taps;  // The most that a phase has.
-  int tile;           // Outputs.
+  int outputs, taps;  // In the phase that has the most.
+  int tile;           // The outputs in a tile.
   int step, source_step, tap_step, shift_step;
   Divisor32 remainders, shifts, phases, tiles;
   struct {
@@ -63,14 +63,15 @@ struct AxisTiling {
   XDNN_DEVICE TileAxis take(int& index) const {
     const int phase = phases.take(index), output = tiles.take(index) * tile;
     int shift = phase;
-    const auto own = first[remainders.take(shift)];
+    const auto start = first[remainders.take(shift)];
     const int length = phases.quotient(result_size - phase + phases.value - 1);
     return {min(tile, length - output), phase + output * phases.value,
-            own.source + shift * shift_step + output * step * source_step, own.taps, own.first_tap};
+            start.source + shift * shift_step + output * step * source_step, start.taps,
+            start.first_tap};
   }
 };
 
-struct Tile {
+struct OutputTile {
   TileAxis axes[kSpatialAxes];
   int image;
 
@@ -81,53 +82,56 @@ struct Tile {
 
 using Shape = std::array<Index, kSpatialAxes>;
 
-// A block of pixels in shared memory, each with some chunks of channels.
-struct Box {
+// A block of pixels in shared memory, each with some vectors of channels.
+struct SharedBuffer {
   int size[kSpatialAxes], pitch[kSpatialAxes];  // Pitches are in bytes.
-  Divisor32 chunks;
+  Divisor32 vectors;
   int lane_bits;  // 2^lane_bits threads copy a line together.
 
-  Box() = default;
-  Box(Shape size, Index pixel_bytes, Index pixel_pitch, int threads);
+  SharedBuffer() = default;
+  SharedBuffer(Shape size, Index pixel_bytes, Index pixel_pitch, int threads);
 
   XDNN_INLINE int bytes() const { return size[0] * pitch[0]; }
 
-  // Pads the lines until those `step` apart lie `distance` bytes apart in the banks, if they can.
+  // Pads the lines so that two that are `step` lines apart lie `distance` bytes apart in the banks,
+  // if some padding does that.
   void stagger_lines(int step, Index distance);
 };
 
-// The part of a channels-last image that a box receives. What lies outside the image is zero.
-struct Region {
+// The part of a channels-last image that a buffer receives. What lies outside the image is zero.
+struct Crop {
   const Byte* first_channel;
-  int pixel_chunks, chunks;  // Of the image, and how many of them there are from `first_channel`.
+  // The vectors in a pixel of the image, and those of them from `first_channel` on.
+  int pixel_vectors, vectors;
   int size[kSpatialAxes], start[kSpatialAxes], step[kSpatialAxes];
 };
 
 // Starts the copy. `await_copies` ends it.
 template <int kThreads>
-XDNN_DEVICE void copy(Byte* target, const Box& box, const Region& region) {
-  const int lanes = 1 << box.lane_bits, first_line = threadIdx.x >> box.lane_bits;
-  const int lines = kThreads >> box.lane_bits;
-  const unsigned line_chunks = region.size[2] * region.pixel_chunks;
+XDNN_DEVICE void copy(Byte* target, const SharedBuffer& buffer, const Crop& crop) {
+  const int lanes = 1 << buffer.lane_bits, first_line = threadIdx.x >> buffer.lane_bits;
+  const int lines = kThreads >> buffer.lane_bits;
+  const unsigned line_vectors = crop.size[2] * crop.pixel_vectors;
   const auto base = unsigned(__cvta_generic_to_shared(target));
-  for (int i = threadIdx.x & (lanes - 1); i < box.size[2] * box.chunks.value; i += lanes) {
+  for (int i = threadIdx.x & (lanes - 1); i < buffer.size[2] * buffer.vectors.value; i += lanes) {
     int w = i;
-    const int chunk = box.chunks.take(w);
-    const unsigned x = region.start[2] + w * region.step[2];
-    const bool column_inside = x < unsigned(region.size[2]) && chunk < region.chunks;
+    const int vector = buffer.vectors.take(w);
+    const unsigned x = crop.start[2] + w * crop.step[2];
+    const bool column_inside = x < unsigned(crop.size[2]) && vector < crop.vectors;
 #pragma unroll 1
-    for (int d = 0; d < box.size[0]; ++d) {
-      const unsigned z = region.start[0] + d * region.step[0];
-      const unsigned height = column_inside && z < unsigned(region.size[0]) ? region.size[1] : 0;
-      const unsigned top = z * region.size[1] * line_chunks + x * region.pixel_chunks + chunk;
-      const unsigned to = base + d * box.pitch[0] + w * box.pitch[2] + chunk * kChunkBytes;
+    for (int d = 0; d < buffer.size[0]; ++d) {
+      const unsigned z = crop.start[0] + d * crop.step[0];
+      const unsigned height = column_inside && z < unsigned(crop.size[0]) ? crop.size[1] : 0;
+      const unsigned top = z * crop.size[1] * line_vectors + x * crop.pixel_vectors + vector;
+      const unsigned to = base + d * buffer.pitch[0] + w * buffer.pitch[2] + vector * kVectorBytes;
 #pragma unroll 2
-      for (int h = first_line; h < box.size[1]; h += lines) {
-        const unsigned y = region.start[1] + h * region.step[1];
+      for (int h = first_line; h < buffer.size[1]; h += lines) {
+        const unsigned y = crop.start[1] + h * crop.step[1];
         const auto* from =
-            reinterpret_cast<const uint4*>(region.first_channel) + (top + y * line_chunks);
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to + h * box.pitch[1]),
-                     "l"(from), "r"(y < height ? kChunkBytes : 0));
+            reinterpret_cast<const uint4*>(crop.first_channel) + (top + y * line_vectors);
+        asm volatile(
+            "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to + h * buffer.pitch[1]),
+            "l"(from), "r"(y < height ? kVectorBytes : 0));
       }
     }
   }
@@ -138,23 +142,23 @@ XDNN_DEVICE void await_copies() {
   __syncthreads();
 }
 
-// An array `[images, spatial..., channels]`, whose pixels are whole chunks.
+// An array `[images, spatial..., channels]`, whose pixels are whole vectors.
 struct Images {
   const Byte* data;
-  int pixel_chunks;
+  int pixel_vectors;
 
   Images() = default;
   Images(const Byte* data, Index channels, DType type)
-      : data(data), pixel_chunks(int(channels * size_of(type) / kChunkBytes)) {}
+      : data(data), pixel_vectors(int(channels * size_of(type) / kVectorBytes)) {}
 
-  // `axis(i)` gives the image's size, and the region's start and step.
+  // `axis(i)` gives the image's size, and the crop's start and step.
   template <class Axis>
-  XDNN_DEVICE Region region(int image, int first_chunk, Axis axis) const {
+  XDNN_DEVICE Crop crop(int image, int first_vector, Axis axis) const {
     const int3 d = axis(0), h = axis(1), w = axis(2);
     const Index pixels_before = Index{image} * (d.x * h.x * w.x);
-    return {data + (pixels_before * pixel_chunks + first_chunk) * kChunkBytes,
-            pixel_chunks,
-            pixel_chunks - first_chunk,
+    return {data + (pixels_before * pixel_vectors + first_vector) * kVectorBytes,
+            pixel_vectors,
+            pixel_vectors - first_vector,
             {d.x, h.x, w.x},
             {d.y, h.y, w.y},
             {d.z, h.z, w.z}};
@@ -173,64 +177,66 @@ struct Footprint {
 };
 
 // A weight gradient has the forward pass's tiles, so its "result" is y.
-struct Tiling {
-  AxisTiling walks[kSpatialAxes];
+struct OutputTiling {
+  AxisTiling axes[kSpatialAxes];
   Index images;
 
-  Tiling() = default;
-  explicit Tiling(const Convolution& problem);
+  OutputTiling() = default;
+  explicit OutputTiling(const Convolution& problem);
 
   // Whether positions and counts stay within the kernels' 32 bits, and strides within the table.
   static bool can_hold(const Convolution& problem);
 
-  // Sets the tile that copies the fewest bytes in all, and returns those; infinity if none fits.
+  // Chooses the tile that copies the fewest bytes in all. Returns that cost, or infinity if no tile
+  // fits.
   double fit(const Footprint& footprint);
 
-  // The same within the budget, or else within all the shared memory. Returns whether a tile fits.
+  // Like `fit`, but may use all the shared memory if that costs much less. Returns whether a tile
+  // fits.
   bool fit_either(Footprint footprint);
 
   Index count() const;
-  Shape tile_shape() const { return {walks[0].tile, walks[1].tile, walks[2].tile}; }
-  Shape taps() const { return {walks[0].taps, walks[1].taps, walks[2].taps}; }
+  Shape tile_shape() const { return {axes[0].tile, axes[1].tile, axes[2].tile}; }
+  Shape taps() const { return {axes[0].taps, axes[1].taps, axes[2].taps}; }
   Shape source_shape(Shape tile) const;
 
-  XDNN_DEVICE Tile tile(int index) const {
-    const TileAxis w = walks[2].take(index), h = walks[1].take(index), d = walks[0].take(index);
+  XDNN_DEVICE OutputTile tile(int index) const {
+    const TileAxis w = axes[2].take(index), h = axes[1].take(index), d = axes[0].take(index);
     return {{d, h, w}, index};
   }
 
-  XDNN_DEVICE Region source(const Images& array, const Tile& tile, int first_chunk) const {
-    return array.region(tile.image, first_chunk, [&](int i) {
-      return int3{walks[i].source_size, tile.axes[i].source, walks[i].source_step};
+  XDNN_DEVICE Crop source(const Images& array, const OutputTile& tile, int first_vector) const {
+    return array.crop(tile.image, first_vector, [&](int i) {
+      return int3{axes[i].source_size, tile.axes[i].source, axes[i].source_step};
     });
   }
 
-  XDNN_DEVICE Region outputs(const Images& array, const Tile& tile, int first_chunk) const {
-    return array.region(tile.image, first_chunk, [&](int i) {
-      return int3{walks[i].result_size, tile.axes[i].result, walks[i].phases.value};
+  XDNN_DEVICE Crop outputs(const Images& array, const OutputTile& tile, int first_vector) const {
+    return array.crop(tile.image, first_vector, [&](int i) {
+      return int3{axes[i].result_size, tile.axes[i].result, axes[i].phases.value};
     });
   }
 
-  XDNN_DEVICE Region weights(const Images& array, const Tile& tile, int first_chunk) const {
-    return array.region(0, first_chunk, [&](int i) {
-      return int3{walks[i].kernel, tile.axes[i].first_tap, walks[i].tap_step};
+  XDNN_DEVICE Crop weights(const Images& array, const OutputTile& tile, int first_vector) const {
+    return array.crop(0, first_vector, [&](int i) {
+      return int3{axes[i].kernel, tile.axes[i].first_tap, axes[i].tap_step};
     });
   }
 
-  XDNN_DEVICE Index first_row(const Tile& tile) const {
-    return Index{tile.image} * (walks[0].result_size * walks[1].result_size * walks[2].result_size);
+  XDNN_DEVICE Index first_row(const OutputTile& tile) const {
+    return Index{tile.image} * (axes[0].result_size * axes[1].result_size * axes[2].result_size);
   }
 
   // The result's row for an output of the tile, counted from `first_row`.
-  XDNN_DEVICE int row(const Tile& tile, int d, int h, int w) const {
-    const auto at = [&](int i, int j) { return tile.axes[i].result + j * walks[i].phases.value; };
-    return (at(0, d) * walks[1].result_size + at(1, h)) * walks[2].result_size + at(2, w);
+  XDNN_DEVICE int row(const OutputTile& tile, int d, int h, int w) const {
+    const auto at = [&](int i, int j) { return tile.axes[i].result + j * axes[i].phases.value; };
+    return (at(0, d) * axes[1].result_size + at(1, h)) * axes[2].result_size + at(2, w);
   }
 };
 
 inline Index volume(Shape shape) { return shape[0] * shape[1] * shape[2]; }
 
-// Smaller tiles for a problem that would otherwise leave multiprocessors without one.
+// Lowers the budget of a small problem, so that it has enough tiles for all multiprocessors.
 Index spread_budget(const Convolution& problem, Index budget);
 
 }  // namespace xdnn::cuda

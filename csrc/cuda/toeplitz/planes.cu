@@ -10,15 +10,15 @@ Plane Planar::make_plane(Index extra_lines, Index extra_width) const {
   const Index width = kFragment / pairs.value * kSegment + extra_width;
   // With fewer than 8 pairs, a block of a fragment spans segments, which are half the banks apart.
   const Index pitch = conflict_free_pitch(
-      pairs.value >= 8 ? 2 * width : round_up(2 * width - kChunkBytes, kBankBytes));
+      pairs.value >= 8 ? 2 * width : round_up(2 * width - kVectorBytes, kBankBytes));
   return {2 * pairs.value + extra_lines, width / 2, pitch};
 }
 
 int Planar::divide_memory(const Convolution& problem, Index bytes, Index room) {
   channel_bytes = int(round_up(bytes - kBankBytes / 2, kBankBytes) + kBankBytes / 2);
-  const int chunks = problem.groups > kOctet && 2 * kOctet * channel_bytes <= room ? 2 : 1;
-  slabs = ceil_div(problem.groups, chunks * kOctet);
-  return chunks;
+  const int vectors = problem.groups > kOctet && 2 * kOctet * channel_bytes <= room ? 2 : 1;
+  slabs = ceil_div(problem.groups, vectors * kOctet);
+  return vectors;
 }
 
 std::optional<Planar> make_planar(const Convolution& problem, int (*most_lines)(int span)) {
@@ -31,10 +31,10 @@ std::optional<Planar> make_planar(const Convolution& problem, int (*most_lines)(
   };
   if (is_trivial(problem.axes[0]) && is_trivial(problem.axes[1])) {
     lined.axes[1] = {problem.batch, 1, problem.batch}, lined.batch = 1;
-    if (!Tiling::can_hold(lined)) return {};
+    if (!OutputTiling::can_hold(lined)) return {};
   }
-  Planar planar = {Tiling(lined)};
-  auto& [depth, height, width] = planar.tiling.walks;
+  Planar planar = {OutputTiling(lined)};
+  auto& [depth, height, width] = planar.tiling.axes;
   planar.piece_taps = int(even_piece(width.taps, kSegment));
   planar.span = planar.piece_taps <= 9 ? 2 : planar.piece_taps <= 17 ? 3 : 5;
   planar.piece_lines = int(even_piece(height.taps, most_lines(planar.span)));
@@ -58,8 +58,8 @@ std::optional<Planar> make_planar(const Convolution& problem, int (*most_lines)(
     height.tiles = down, height.tile = int(ceil_div(height.outputs, down));
     width.tiles = across, width.tile = int(ceil_div(width.outputs, across));
   }
-  // A piece takes about as long, however few taps it has and however empty the tile is: as long
-  // as this many products take in f32 arithmetic.
+  // A piece takes about the same time however few taps it has and however empty the tile is. In
+  // that time, the f32 kernel computes this many products.
   constexpr double kLeastProducts = 22'000;
   const double products = double(height.tile) * width.tile * planar.piece_lines * planar.piece_taps;
   if (least == INFINITY || products < kLeastProducts) return {};

@@ -2,9 +2,10 @@
 // with a banded matrix of the taps (a Toeplitz matrix). The tensor cores need one channel at a time
 // for that, so a block turns its tile into one plane for each channel, and each warp takes one.
 //
-// A tile has 16 pairs of lines, 32 outputs long: the rows of two fragments. The upper lines read at
-// the next line of taps what the lower ones read at this one, so one load serves both. A kernel
-// that is too large for one copy is cut into pieces.
+// A tile has 16 pairs of neighbouring lines, each 32 outputs long. The first lines of the pairs are
+// the rows of one fragment, and the second lines those of another. What a second line reads with
+// one line of taps, the first reads with the next, so one load serves both. A kernel that is too
+// large for one copy is cut into pieces.
 #pragma once
 
 #include <optional>
@@ -14,13 +15,14 @@
 
 namespace xdnn::cuda {
 
-inline constexpr int kOctet = 8;                                  // The values in a chunk.
-inline constexpr int kSegment = 32, kOctets = kSegment / kOctet;  // Of a line's outputs.
+inline constexpr int kOctet = 8;  // The values in a vector.
+// A segment is 32 outputs of a line.
+inline constexpr int kSegment = 32, kOctets = kSegment / kOctet;
 
-// Words of two neighbouring values. Even and odd lines lie apart, so that lines two apart fall in
-// different banks.
+// One channel of a tile in shared memory, as words of two neighbouring values. Even and odd lines
+// are stored separately, so that lines two apart fall in different banks.
 struct Plane {
-  int lines, line_bytes, odd_lines;  // The last is an offset.
+  int lines, line_bytes, odd_lines;  // `odd_lines` is the offset at which those start.
   Divisor32 words;
 
   Plane() = default;
@@ -48,9 +50,11 @@ struct Piece {
 };
 
 struct Planar {
-  Tiling tiling;
+  OutputTiling tiling;
   Plane source;
-  Divisor32 slabs, pairs;  // Of lines in a tile; segments make up the 16.
+  // A slab is the channels of one block. A tile is `pairs` pairs of lines high, and `16 / pairs`
+  // segments wide.
+  Divisor32 slabs, pairs;
   Divisor32 line_pieces, tap_pieces;
   int pieces, piece_lines, piece_taps;
   int span;           // The octets of the source that one octet of outputs reads: 2, 3 or 5.
@@ -59,8 +63,8 @@ struct Planar {
   XDNN_DEVICE Piece piece(int index) const {
     const int tap = tap_pieces.take(index) * piece_taps,
               line = line_pieces.take(index) * piece_lines;
-    return {index, line, min(piece_lines, tiling.walks[1].taps - line), tap,
-            min(piece_taps, tiling.walks[2].taps - tap)};
+    return {index, line, min(piece_lines, tiling.axes[1].taps - line), tap,
+            min(piece_taps, tiling.axes[2].taps - tap)};
   }
 
   // Where the first line of a pair starts in a plane.
@@ -69,30 +73,29 @@ struct Planar {
     return line * plane.line_bytes + pair * kSegment * 2;
   }
 
-  // The planes of one chunk's channels are `kChunks` apart, which spreads a warp's stores over the
-  // banks.
-  template <int kChunks>
+  // The planes of one vector's channels are `kVectors` apart, which spreads a warp's stores over
+  // the banks.
+  template <int kVectors>
   XDNN_DEVICE int plane_offset(int channel) const {
-    return (channel % kOctet * kChunks + channel / kOctet) * channel_bytes;
+    return (channel % kOctet * kVectors + channel / kOctet) * channel_bytes;
   }
 
-  // Fills `plane` for all of the block's channels. Word i of a line holds the positions
-  // `first + i * kStep` and the next, where only `lines` by `width` from the piece's corner are
-  // real. Calls `inspect` with every chunk.
-  template <int kChunks, int kStep, class Inspect>
-  XDNN_DEVICE void transpose(Byte* target, const Plane& plane, const Region& region,
-                             const Piece& piece, int lines, int first, int width,
-                             Inspect inspect) const {
+  // Fills `plane` for all of the block's channels. Word i of a line gets position `first + i *
+  // kStep` and the next one. Only `lines` by `width` positions from the piece's corner are read,
+  // and the others become zero. Calls `inspect` with every vector that it loads.
+  template <int kVectors, int kStep, class Inspect>
+  XDNN_DEVICE void transpose(Byte* target, const Plane& plane, const Crop& crop, const Piece& piece,
+                             int lines, int first, int width, Inspect inspect) const {
     constexpr int kBatch = kStep == 2 ? 3 : 1, kStride = kOctet * kWarp;
-    const int chunk = threadIdx.x % kChunks, tasks = plane.lines * plane.words.value;
-    const unsigned z = region.start[0] + piece.depth * region.step[0];
-    if (z >= unsigned(region.size[0]) || chunk >= region.chunks) lines = 0;
-    const auto* const image = pinned(reinterpret_cast<const uint4*>(region.first_channel) + chunk);
-    const int top = region.start[1] + piece.first_line * region.step[1];
-    const int left = region.start[2] + piece.first_tap * region.step[2];
-    target += chunk * channel_bytes;
+    const int vector = threadIdx.x % kVectors, tasks = plane.lines * plane.words.value;
+    const unsigned z = crop.start[0] + piece.depth * crop.step[0];
+    if (z >= unsigned(crop.size[0]) || vector >= crop.vectors) lines = 0;
+    const auto* const image = pinned(reinterpret_cast<const uint4*>(crop.first_channel) + vector);
+    const int top = crop.start[1] + piece.first_line * crop.step[1];
+    const int left = crop.start[2] + piece.first_tap * crop.step[2];
+    target += vector * channel_bytes;
 #pragma unroll 1
-    for (int task = threadIdx.x / kChunks; task < tasks; task += kBatch * kStride) {
+    for (int task = threadIdx.x / kVectors; task < tasks; task += kBatch * kStride) {
       uint4 pixels[kBatch][2];
       int offsets[kBatch];
 #pragma unroll
@@ -100,16 +103,16 @@ struct Planar {
         int h = task + b * kStride;
         const int word = plane.words.take(h);
         offsets[b] = h < plane.lines ? plane.line(h) + 4 * word : -1;
-        const unsigned y = top + h * region.step[1], w = first + word * kStep,
-                       x = left + w * region.step[2];
-        const bool line_inside = h < lines && y < unsigned(region.size[1]);
-        const unsigned at = ((z * region.size[1] + y) * region.size[2] + x) * region.pixel_chunks;
+        const unsigned y = top + h * crop.step[1], w = first + word * kStep,
+                       x = left + w * crop.step[2];
+        const bool line_inside = h < lines && y < unsigned(crop.size[1]);
+        const unsigned at = ((z * crop.size[1] + y) * crop.size[2] + x) * crop.pixel_vectors;
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           const bool inside = line_inside & (w + i < unsigned(width)) &
-                              (x + i * region.step[2] < unsigned(region.size[2]));
+                              (x + i * crop.step[2] < unsigned(crop.size[2]));
           pixels[b][i] =
-              load_or_zeros(image + (at + i * region.step[2] * region.pixel_chunks), inside);
+              load_or_zeros(image + (at + i * crop.step[2] * crop.pixel_vectors), inside);
         }
       }
 #pragma unroll
@@ -121,26 +124,26 @@ struct Planar {
                                       {high.x, high.y, high.z, high.w}};
 #pragma unroll
         for (int c = 0; c < kOctet; ++c) {
-          *reinterpret_cast<unsigned*>(target + offsets[b] + c * kChunks * channel_bytes) =
+          *reinterpret_cast<unsigned*>(target + offsets[b] + c * kVectors * channel_bytes) =
               __byte_perm(words[0][c / 2], words[1][c / 2], c % 2 ? 0x7632 : 0x5410);
         }
       }
     }
   }
 
-  template <int kChunks, class Inspect>
-  XDNN_DEVICE void transpose_source(Byte* target, const Images& array, const Tile& tile,
-                                    int first_chunk, const Piece& piece, Inspect inspect) const {
-    transpose<kChunks, 2>(target, source, tiling.source(array, tile, first_chunk), piece,
-                          tile.axes[1].outputs + piece.lines - 1, 0,
-                          tile.axes[2].outputs + piece.taps - 1, inspect);
+  template <int kVectors, class Inspect>
+  XDNN_DEVICE void transpose_source(Byte* target, const Images& array, const OutputTile& tile,
+                                    int first_vector, const Piece& piece, Inspect inspect) const {
+    transpose<kVectors, 2>(target, source, tiling.source(array, tile, first_vector), piece,
+                           tile.axes[1].outputs + piece.lines - 1, 0,
+                           tile.axes[2].outputs + piece.taps - 1, inspect);
   }
 
   // A plane for the tile's outputs and a halo.
   Plane make_plane(Index extra_lines, Index extra_width) const;
 
-  // Gives each channel at least `bytes`, and a block two chunks of channels if `room` holds them.
-  // Returns the count of chunks.
+  // Gives each channel at least `bytes`, and a block two vectors of channels if `room` holds them.
+  // Returns the count of vectors.
   int divide_memory(const Convolution& problem, Index bytes, Index room);
 };
 
@@ -149,14 +152,14 @@ struct Planar {
 std::optional<Planar> make_planar(const Convolution& problem, int (*most_lines)(int span));
 
 template <class Visit>
-void with_planar(DType type, int span, int chunks, Visit visit) {
-  const auto with_chunks = [&](auto x, auto octets) {
-    chunks == 1 ? visit(x, octets, Constant<1>{}) : visit(x, octets, Constant<2>{});
+void with_planar(DType type, int span, int vectors, Visit visit) {
+  const auto with_vectors = [&](auto x, auto octets) {
+    vectors == 1 ? visit(x, octets, Constant<1>{}) : visit(x, octets, Constant<2>{});
   };
   const auto with_span = [&](auto x) {
-    span == 2   ? with_chunks(x, Constant<2>{})
-    : span == 3 ? with_chunks(x, Constant<3>{})
-                : with_chunks(x, Constant<5>{});
+    span == 2   ? with_vectors(x, Constant<2>{})
+    : span == 3 ? with_vectors(x, Constant<3>{})
+                : with_vectors(x, Constant<5>{});
   };
   type == DType::kBF16 ? with_span(BFloat16{}) : with_span(Float16{});
 }

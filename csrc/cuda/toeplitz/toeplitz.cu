@@ -17,9 +17,9 @@ struct Plan : Planar {
   Direct direct;
 };
 
-template <class T, int kSpan, int kChunks>
+template <class T, int kSpan, int kVectors>
 struct Toeplitz : Plan {
-  static constexpr int kThreads = kChunks * kOctet * kWarp, kResident = kChunks == 1 ? 3 : 2;
+  static constexpr int kThreads = kVectors * kOctet * kWarp, kResident = kVectors == 1 ? 3 : 2;
   static constexpr int kReadOctets = kOctets + kSpan - 1;
   using Sums = Float4[kOctets];
 
@@ -38,11 +38,12 @@ struct Toeplitz : Plan {
     }
   }
 
-  XDNN_DEVICE void accumulate(Sums (&sums)[2], const Byte* own, int lines) const {
+  XDNN_DEVICE void accumulate(Sums (&sums)[2], const Byte* channel_memory, int lines) const {
     const int lane = threadIdx.x % kWarp;
     const unsigned rows =
-        shared_address(own) + pair_offset(source, lane % 16) + lane / 16 * kChunkBytes;
-    const Byte* const words = own + source.bytes() + 4 * (lane % 4 * 2 - lane / 4 + kOctet - 1);
+        shared_address(channel_memory) + pair_offset(source, lane % 16) + lane / 16 * kVectorBytes;
+    const Byte* const words =
+        channel_memory + source.bytes() + 4 * (lane % 4 * 2 - lane / 4 + kOctet - 1);
     unsigned taps[kSpan] = {}, previous[kSpan];
     const auto add_line = [&](int line, bool upper, bool lower) {
 #pragma unroll
@@ -52,7 +53,7 @@ struct Toeplitz : Plan {
       }
 #pragma unroll
       for (int first = 0; first < kReadOctets; first += 2) {
-        const unsigned address = rows + source.line(line) + first * kChunkBytes;
+        const unsigned address = rows + source.line(line) + first * kVectorBytes;
         const uint4 a = first + 1 < kReadOctets ? load_blocks(address) : load_two_blocks(address);
         if (upper) add_octets(sums[0], first, a, taps);
         if (lower) add_octets(sums[1], first, a, previous);
@@ -64,21 +65,22 @@ struct Toeplitz : Plan {
     add_line(lines, false, true);
   }
 
-  // Where a sum lies in its channel's memory. Four lines deal their octets to different banks.
+  // Where a sum lies in its channel's memory. The octets are permuted so that four neighbouring
+  // lines fall in different banks.
   XDNN_DEVICE static int sum_offset(int line, int w) {
     return 4 * (line * kSegment + (w ^ line % 4 * kOctet));
   }
 
-  // A thread finishes one chunk of channels at one position of four lines.
-  XDNN_DEVICE void finish(const Byte* memory, const Tile& tile, int first_chunk) const {
-    const int chunk = threadIdx.x % kChunks, w = threadIdx.x / kChunks % kSegment;
-    const int column = (first_chunk + chunk) * kOctet;
+  // A thread finishes one vector of channels at one position of four lines.
+  XDNN_DEVICE void finish(const Byte* memory, const OutputTile& tile, int first_vector) const {
+    const int vector = threadIdx.x % kVectors, w = threadIdx.x / kVectors % kSegment;
+    const int column = (first_vector + vector) * kOctet;
     if (column >= output.columns) return;
     Float4 quads[8];
     int rows[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int line = threadIdx.x / (kChunks * kSegment) + 8 * i;
+      const int line = threadIdx.x / (kVectors * kSegment) + 8 * i;
       int segment = line % kFragment;
       const int h = 2 * pairs.take(segment) + i / 2, at = segment * kSegment + w;
       rows[i] =
@@ -86,7 +88,7 @@ struct Toeplitz : Plan {
 #pragma unroll
       for (int c = 0; c < kOctet; ++c) {
         quads[2 * i + c / 4][c % 4] = *reinterpret_cast<const float*>(
-            memory + (c * kChunks + chunk) * channel_bytes + sum_offset(line, w));
+            memory + (c * kVectors + vector) * channel_bytes + sum_offset(line, w));
       }
     }
     const auto row = [&](int i) {
@@ -98,23 +100,23 @@ struct Toeplitz : Plan {
 
   XDNN_DEVICE void operator()(Item item) const {
     int index = int(item.group());
-    const int first_chunk = slabs.take(index) * kChunks, lane = item.thread() % kWarp;
-    const Tile tile = tiling.tile(index);
+    const int first_vector = slabs.take(index) * kVectors, lane = item.thread() % kWarp;
+    const OutputTile tile = tiling.tile(index);
     if (tile.is_empty()) return;
     Byte* const memory = item.local<Byte>();
-    Byte* const own = memory + plane_offset<kChunks>(item.thread() / kWarp);
+    Byte* const channel_memory = memory + plane_offset<kVectors>(item.thread() / kWarp);
     const auto ignore = [](uint4) {};
     const auto stage = [&](const Piece& taps) {
-      transpose_source<kChunks>(memory, x, tile, first_chunk, taps, ignore);
-      transpose<kChunks, 1>(memory + source.bytes(), band, tiling.weights(w, tile, first_chunk),
-                            taps, taps.lines, 1 - kOctet, taps.taps, ignore);
+      transpose_source<kVectors>(memory, x, tile, first_vector, taps, ignore);
+      transpose<kVectors, 1>(memory + source.bytes(), band, tiling.weights(w, tile, first_vector),
+                             taps, taps.lines, 1 - kOctet, taps.taps, ignore);
       item.barrier();
     };
     stage(piece(0));
     Sums sums[2] = {};
     for (int i = 0;;) {
-      accumulate(sums, own, piece(i).lines);
-      if (kChunks > 1 || ++i == pieces) break;
+      accumulate(sums, channel_memory, piece(i).lines);
+      if (kVectors > 1 || ++i == pieces) break;
       item.barrier();
       stage(piece(i));
     }
@@ -123,27 +125,28 @@ struct Toeplitz : Plan {
     for (int i = 0; i < 4 * kOctets; ++i) {
       const int part = i / kOctets, n = i % kOctets;
       const Float4& v = sums[part / 2][n];
-      *reinterpret_cast<float2*>(own +
+      *reinterpret_cast<float2*>(channel_memory +
                                  sum_offset(8 * part + lane / 4, n * kOctet + lane % 4 * 2)) = {
           v[part % 2 * 2], v[part % 2 * 2 + 1]};
     }
     item.barrier();
-    finish(memory, tile, first_chunk);
+    finish(memory, tile, first_vector);
   }
 };
 
 }  // namespace
 
 Launch plan_toeplitz(const Convolution& problem) {
-  // Which taps are summed in one instruction depends on an output's position, and so do its bits.
+  // An output's position decides which taps one instruction sums, so equal windows would give
+  // results that differ in their last bits.
   if (!problem.fast_math) return {};
   const auto planar = make_planar(problem, [](int) { return 16; });
   if (!planar) return {};
   Plan plan = {*planar};
   const Index words = (plan.span + 1) * kOctet;
   plan.band = Plane(plan.piece_lines, words, 4 * words);
-  // Two chunks leave no registers for keeping the sums while another piece is copied.
-  const int chunks =
+  // Two vectors leave no registers for keeping the sums while another piece is copied.
+  const int vectors =
       plan.divide_memory(problem, larger(plan.source.bytes() + plan.band.bytes(), kSumBytes),
                          plan.pieces == 1 ? kMaxLocalBytes : 0);
   const DType type = problem.lhs.type;
@@ -153,9 +156,10 @@ Launch plan_toeplitz(const Convolution& problem) {
   return [=, &problem](Stream& stream) mutable {
     with_output(problem, stream, [&](const InlineEpilogue& output) {
       plan.output = output;
-      with_planar(type, plan.span, chunks, [&](auto x, auto span, auto count) {
+      with_planar(type, plan.span, vectors, [&](auto x, auto span, auto count) {
         stream.launch(Toeplitz<decltype(x), span(), count()>{plan},
-                      plan.tiling.count() * plan.slabs.value, chunks * kOctet * plan.channel_bytes);
+                      plan.tiling.count() * plan.slabs.value,
+                      vectors * kOctet * plan.channel_bytes);
       });
     });
   };

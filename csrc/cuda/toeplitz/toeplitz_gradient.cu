@@ -9,8 +9,8 @@ namespace {
 
 // As many lines of taps as registers hold.
 XDNN_INLINE constexpr int most_lines(int span) { return span == 5 ? 6 : 7; }
-constexpr int resident_blocks(int span, int chunks) {
-  return span > 2 ? 2 / chunks : chunks == 1 ? 3 : 2;
+constexpr int resident_blocks(int span, int vectors) {
+  return span > 2 ? 2 / vectors : vectors == 1 ? 3 : 2;
 }
 
 struct Plan : Planar {
@@ -21,25 +21,25 @@ struct Plan : Planar {
   float* parts;
 };
 
-template <class T, int kSpan, int kChunks>
+template <class T, int kSpan, int kVectors>
 struct ToeplitzGradient : Plan {
-  static constexpr int kThreads = kChunks * kOctet * kWarp,
-                       kResident = resident_blocks(kSpan, kChunks);
+  static constexpr int kThreads = kVectors * kOctet * kWarp,
+                       kResident = resident_blocks(kSpan, kVectors);
   static constexpr int kLines = most_lines(kSpan), kDown = (kSpan + 1) / 2,
                        kReadOctets = kOctets + kSpan - 1;
   using Sums = Float4[kLines][kDown];
 
-  XDNN_DEVICE void accumulate(Sums& sums, const Byte* own, int lines) const {
-    const int lane = threadIdx.x % kWarp, half = lane / 16 * kChunkBytes;
-    const unsigned xs = shared_address(own) + pair_offset(source, lane % 8 + lane / 16 * 8) +
-                        lane / 8 % 2 * kChunkBytes;
+  XDNN_DEVICE void accumulate(Sums& sums, const Byte* channel_memory, int lines) const {
+    const int lane = threadIdx.x % kWarp, half = lane / 16 * kVectorBytes;
+    const unsigned xs = shared_address(channel_memory) +
+                        pair_offset(source, lane % 8 + lane / 16 * 8) + lane / 8 % 2 * kVectorBytes;
     const unsigned ys =
-        shared_address(own) + source.bytes() + pair_offset(slopes, lane % 16) + half;
+        shared_address(channel_memory) + source.bytes() + pair_offset(slopes, lane % 16) + half;
     uint2 y[2][kOctets];
 #pragma unroll
     for (int i = 0; i < 2 * kOctets; i += 2) {
       const uint4 v =
-          load_transposed_blocks(ys + slopes.line(i / kOctets) + i % kOctets * kChunkBytes);
+          load_transposed_blocks(ys + slopes.line(i / kOctets) + i % kOctets * kVectorBytes);
       y[i / kOctets][i % kOctets] = {v.x, v.y}, y[i / kOctets][i % kOctets + 1] = {v.z, v.w};
     }
 #pragma unroll
@@ -48,7 +48,7 @@ struct ToeplitzGradient : Plan {
       uint2 x[kReadOctets + 1] = {};
 #pragma unroll
       for (int i = 0; i < kReadOctets; i += 2) {
-        const unsigned address = xs + source.line(line) + i * kChunkBytes;
+        const unsigned address = xs + source.line(line) + i * kVectorBytes;
         // An octet past the plane's end only reaches diagonals that no tap has.
         const uint4 v = load_transposed_blocks(address);
         x[i] = {v.x, v.z}, x[i + 1] = {v.y, v.w};
@@ -63,18 +63,19 @@ struct ToeplitzGradient : Plan {
     }
   }
 
-  // For a tile where x is not finite, which the zeros past the edge of y would spread to other
-  // taps. A lane takes one tap.
-  XDNN_DEVICE void accumulate_exactly(float* totals, const Byte* own, const Tile& tile,
-                                      const Piece& taps) const {
+  // The slow path, for a tile in which x is not finite. On tensor cores, the zeros past the edge of
+  // y would spread NaN to other taps. Each lane takes one tap.
+  XDNN_DEVICE void accumulate_exactly(float* totals, const Byte* channel_memory,
+                                      const OutputTile& tile, const Piece& taps) const {
     const int tap = threadIdx.x % kWarp;
 #pragma unroll 1
     for (int line = 0; line < taps.lines && tap < taps.taps; ++line) {
       float sum = 0;
 #pragma unroll 1
       for (int h = 0; h < tile.axes[1].outputs; ++h) {
-        const auto* x = reinterpret_cast<const T*>(own + source.line(h + line)) + tap;
-        const auto* y = reinterpret_cast<const T*>(own + source.bytes() + slopes.line(h));
+        const auto* x = reinterpret_cast<const T*>(channel_memory + source.line(h + line)) + tap;
+        const auto* y =
+            reinterpret_cast<const T*>(channel_memory + source.bytes() + slopes.line(h));
 #pragma unroll 1
         for (int w = 0; w < tile.axes[2].outputs; ++w) sum = fmaf(widen(x[w]), widen(y[w]), sum);
       }
@@ -84,39 +85,40 @@ struct ToeplitzGradient : Plan {
 
   XDNN_DEVICE void operator()(Item item) const {
     int share = int(item.group());
-    const int first_chunk = slabs.take(share) * kChunks, lane = item.thread() % kWarp;
+    const int first_vector = slabs.take(share) * kVectors, lane = item.thread() % kWarp;
     const Piece taps = piece(piece_count.take(share));
     Byte* const memory = item.local<Byte>();
-    Byte* const own = memory + plane_offset<kChunks>(item.thread() / kWarp);
-    float* const totals = reinterpret_cast<float*>(own + source.bytes() + slopes.bytes()) + lane;
+    Byte* const channel_memory = memory + plane_offset<kVectors>(item.thread() / kWarp);
+    float* const totals =
+        reinterpret_cast<float*>(channel_memory + source.bytes() + slopes.bytes()) + lane;
     for (int line = 0; line < taps.lines; ++line) totals[line * kWarp] = 0;
 
     Sums sums = {};
     for (int index = share; index < tiles; index += shares) {
-      const Tile tile = tiling.tile(index);
+      const OutputTile tile = tiling.tile(index);
       if (tile.is_empty()) continue;
-      // An exponent of all ones carries into the sign's bit.
-      constexpr unsigned kUnit = std::is_same_v<T, BFloat16> ? 0x00800080 : 0x04000400,
+      // Adding 1 to the exponent of an infinity or a NaN carries into the sign bit.
+      constexpr unsigned kExponentOne = std::is_same_v<T, BFloat16> ? 0x00800080 : 0x04000400,
                          kSigns = 0x80008000;
       unsigned carries = 0;
-      transpose_source<kChunks>(memory, x, tile, first_chunk, taps, [&](uint4 v) {
+      transpose_source<kVectors>(memory, x, tile, first_vector, taps, [&](uint4 v) {
         for (const unsigned word : {v.x, v.y, v.z, v.w})
-          carries |= (word & (kSigns - kUnit)) + kUnit;
+          carries |= (word & (kSigns - kExponentOne)) + kExponentOne;
       });
-      transpose<kChunks, 2>(memory + source.bytes(), slopes, tiling.outputs(y, tile, first_chunk),
-                            {}, tile.axes[1].outputs, 0, tile.axes[2].outputs, [](uint4) {});
+      transpose<kVectors, 2>(memory + source.bytes(), slopes, tiling.outputs(y, tile, first_vector),
+                             {}, tile.axes[1].outputs, 0, tile.axes[2].outputs, [](uint4) {});
       if (__syncthreads_or(carries & kSigns))
-        accumulate_exactly(totals, own, tile, taps);
+        accumulate_exactly(totals, channel_memory, tile, taps);
       else
-        accumulate(sums, own, taps.lines);
+        accumulate(sums, channel_memory, taps.lines);
       item.barrier();
     }
 
-    const AxisTiling(&walks)[kSpatialAxes] = tiling.walks;
-    const int channel = first_chunk * kOctet + item.thread() / kWarp;
+    const AxisTiling(&axes)[kSpatialAxes] = tiling.axes;
+    const int channel = first_vector * kOctet + item.thread() / kWarp;
     const Index first_line =
-        (Index{share} * walks[0].kernel + taps.depth) * walks[1].kernel + taps.first_line;
-    auto* const matrix = reinterpret_cast<float*>(own);
+        (Index{share} * axes[0].kernel + taps.depth) * axes[1].kernel + taps.first_line;
+    auto* const matrix = reinterpret_cast<float*>(channel_memory);
 #pragma unroll
     for (int line = 0; line < kLines; ++line) {
       if (line >= taps.lines || channel >= channels) break;
@@ -128,8 +130,8 @@ struct ToeplitzGradient : Plan {
       if (lane < taps.taps) {
         float total = totals[line * kWarp];
         for (int n = 0; n < kOctet; ++n) total += matrix[(lane + n) * kOctet + n];
-        parts[((first_line + line) * walks[2].kernel + taps.first_tap + lane) * channels +
-              channel] = total;
+        parts[((first_line + line) * axes[2].kernel + taps.first_tap + lane) * channels + channel] =
+            total;
       }
       __syncwarp();
     }
@@ -145,7 +147,7 @@ Launch plan_toeplitz_gradient(const Convolution& problem) {
   plan.slopes = plan.make_plane(0, 0);
   const Index total_bytes = plan.piece_lines * kWarp * sizeof(float);
   const Index bytes = plan.source.bytes() + plan.slopes.bytes() + total_bytes;
-  const int chunks = plan.divide_memory(problem, bytes, plan.span == 2 ? kMaxLocalBytes : 0);
+  const int vectors = plan.divide_memory(problem, bytes, plan.span == 2 ? kMaxLocalBytes : 0);
   const DType type = problem.lhs.type;
   plan.x = Images(problem.lhs.data, problem.groups, type);
   plan.y = Images(problem.rhs.data, problem.groups, type);
@@ -153,11 +155,11 @@ Launch plan_toeplitz_gradient(const Convolution& problem) {
   plan.channels = int(problem.groups);
   return [=, &problem](Stream& stream) mutable {
     const Index blocks = Index{plan.slabs.value} * plan.pieces,
-                local_bytes = chunks * kOctet * plan.channel_bytes;
-    const PartialSums sums(problem, stream, plan.tiles, blocks, resident_blocks(plan.span, chunks),
+                local_bytes = vectors * kOctet * plan.channel_bytes;
+    const PartialSums sums(problem, stream, plan.tiles, blocks, resident_blocks(plan.span, vectors),
                            local_bytes);
     plan.shares = sums.shares(), plan.parts = sums.data();
-    with_planar(type, plan.span, chunks, [&](auto x, auto span, auto count) {
+    with_planar(type, plan.span, vectors, [&](auto x, auto span, auto count) {
       stream.launch(ToeplitzGradient<decltype(x), span(), count()>{plan}, blocks * plan.shares,
                     local_bytes);
     });

@@ -8,7 +8,8 @@ namespace {
 
 bool is_stored_type(DType type) { return is_float(type) || is_byte(type) || type == DType::kI32; }
 
-// XLA bounds the sizes of an array that has elements, but not the others of an empty one.
+// XLA limits the sizes of an array that has elements. In an empty array the other sizes can be so
+// large that their product overflows.
 void require_countable(const Array& array) {
   double count = 1;
   for (const Index size : array.shape) count *= double(larger(size, 1));

@@ -12,7 +12,7 @@ std::vector<std::string_view> supported_isas() {
   return names;
 }
 
-// Each set's parent, by name: also of the sets that this processor or build lacks.
+// Each set's parent, by name: also of the sets that this CPU or build lacks.
 nb::dict isa_parents() {
   nb::dict parents;
   for (const cpu::IsaDefinition& row : cpu::isa_table()) {

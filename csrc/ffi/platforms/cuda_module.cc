@@ -1,8 +1,8 @@
 // jax_xpu_dnn._cuda: the handlers for NVIDIA GPUs.
 //
-// The usual targets borrow scratch memory from XLA until they return, so a command buffer must not
-// record them: its replays would write to memory that has other owners by then. The "workspace"
-// targets take it as one more result, whose size `plan` gives, and can be recorded.
+// The plain targets borrow their workspace from XLA's allocator until they return, so a command
+// buffer must not record them: by the time of a replay, that memory belongs to something else. The
+// "workspace" targets take it as one more result, whose size `plan` gives, and can be recorded.
 #include <new>
 #include <stdexcept>
 #include <utility>

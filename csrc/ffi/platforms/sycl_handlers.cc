@@ -11,7 +11,7 @@
 namespace xdnn {
 namespace {
 
-using xpu::Backend;
+using sycl_backend::Backend;
 
 template <Backend kBackend>
 struct Sycl {
@@ -19,17 +19,18 @@ struct Sycl {
                                    ConvolutionBackwardWeights, MatrixProduct>;
   static constexpr bool kCapturable = false;
 
-  static PlanSummary plan(const xpu::AnyProblem& problem) {
+  static PlanSummary plan(const sycl_backend::AnyProblem& problem) {
     return sycl_library().describe(kBackend, problem);
   }
 };
 
 template <Backend kBackend>
 struct FromHost : Sycl<kBackend> {
-  // A binding cannot be returned as it is, so it gets a context that goes unused.
+  // XLA's bindings can be neither copied nor moved, so `bind` must build a new one. It does so by
+  // adding a context that `run` ignores.
   static auto bind(auto binding) { return std::move(binding).template Ctx<ffi::ThreadPool>(); }
 
-  static void run(const xpu::AnyProblem& problem, ffi::ThreadPool&) {
+  static void run(const sycl_backend::AnyProblem& problem, ffi::ThreadPool&) {
     sycl_library().run_from_host(kBackend, problem);
   }
 };
@@ -42,14 +43,16 @@ struct OnXlaQueue : Sycl<kBackend> {
         .template Ctx<ffi::ScratchAllocator>();
   }
 
-  // XLA takes scratch memory back when the handler returns, but lends it only to later work on the
-  // same queue. It refuses a large alignment.
-  static void run(const xpu::AnyProblem& problem, void* queue, ffi::ScratchAllocator& scratch) {
+  // XLA frees the workspace when the handler returns, before the kernels have run. That is safe,
+  // because only later work on the same queue can get it. XLA refuses a large alignment, so the
+  // block is aligned here.
+  static void run(const sycl_backend::AnyProblem& problem, void* queue,
+                  ffi::ScratchAllocator& scratch) {
     sycl_library().enqueue(kBackend, problem, queue, [&](Index bytes) {
-      const auto block = scratch.Allocate(bytes + xpu::kScratchAlignment);
+      const auto block = scratch.Allocate(bytes + sycl_backend::kWorkspaceAlignment);
       if (!block) throw std::bad_alloc();
       return static_cast<Byte*>(*block) +
-             -reinterpret_cast<std::uintptr_t>(*block) % xpu::kScratchAlignment;
+             -reinterpret_cast<std::uintptr_t>(*block) % sycl_backend::kWorkspaceAlignment;
     });
   }
 };
@@ -63,7 +66,7 @@ Handlers both_backends() {
 
 }  // namespace
 
-const xpu::Library& sycl_library() {
+const sycl_backend::Library& sycl_library() {
   static const void* const library = [] {
     void* handle = dlopen("libjax_xpu_dnn_sycl.so", RTLD_NOW);
     const void* symbol = handle ? dlsym(handle, "xdnn_sycl_library") : nullptr;
@@ -71,7 +74,7 @@ const xpu::Library& sycl_library() {
     throw std::runtime_error("the SYCL runtime did not load (" + std::string(dlerror()) +
                              "); this package's extra \"sycl\" installs it");
   }();
-  return *static_cast<const xpu::Library*>(library);
+  return *static_cast<const sycl_backend::Library*>(library);
 }
 
 std::map<std::string, Handlers> sycl_handlers() {

@@ -7,7 +7,7 @@
 namespace xdnn {
 
 // Loads the library and Intel's runtime, or throws with the remedy.
-const xpu::Library& sycl_library();
+const sycl_backend::Library& sycl_library();
 
 // By XLA's name for the platform.
 std::map<std::string, Handlers> sycl_handlers();

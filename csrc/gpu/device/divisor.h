@@ -8,9 +8,9 @@
 namespace xdnn::gpu {
 
 // Divides any index from 0 to 2^63 - 1 by a multiplication (Granlund and Montgomery, 1994).
-class Divisor {
+class Divisor64 {
  public:
-  explicit Divisor(Index value = 1)
+  explicit Divisor64(Index value = 1)
       : value_(larger(value, 1)), shift_(std::bit_width(std::uint64_t(value_ - 1))) {
     // 2^64 (2^shift - value) / value, by long division.
     std::uint64_t rest = (std::uint64_t{1} << shift_) - value_;

@@ -13,14 +13,14 @@ namespace xdnn::gpu {
 namespace {
 
 // An operand that is still to be placed in the program.
-struct Layout {
+struct OperandLayout {
   const Array* array;
   std::vector<RowAxis> axes;
   Index column_stride;
 };
 
 template <class Stride>
-Layout lay_out(const Array* array, const Array& result, Stride stride) {
+OperandLayout lay_out(const Array* array, const Array& result, Stride stride) {
   const int last = result.rank() - 1;
   return {array, row_axes(result.shape, 0, last, stride), last < 0 ? 0 : stride(last)};
 }
@@ -28,7 +28,7 @@ Layout lay_out(const Array* array, const Array& result, Stride stride) {
 // The program is the steps, then their operands, then those operands' axes.
 const ProgramStep* upload_program(std::span<const Step> steps, const Array& result,
                                   Stream& stream) {
-  std::vector<Layout> layouts;
+  std::vector<OperandLayout> layouts;
   for (const Step& step : steps) {
     for (const Array& array : step.operands)
       layouts.push_back(lay_out(&array, result, [&](int axis) { return array.stride(axis); }));
@@ -39,8 +39,8 @@ const ProgramStep* upload_program(std::span<const Step> steps, const Array& resu
   const Index operands_at = steps.size() * sizeof(ProgramStep);
   const Index axes_at = operands_at + layouts.size() * sizeof(StepOperand);
   Index size = axes_at;
-  for (const Layout& layout : layouts) size += layout.axes.size() * sizeof(RowAxis);
-  Byte* const device = stream.scratch<Byte>(size);
+  for (const OperandLayout& layout : layouts) size += layout.axes.size() * sizeof(RowAxis);
+  Byte* const device = stream.workspace<Byte>(size);
 
   std::vector<Byte> program;
   const auto append = [&](const auto& record) {
@@ -57,12 +57,12 @@ const ProgramStep* upload_program(std::span<const Step> steps, const Array& resu
     operands += count + dropout;
   }
   const auto* axes = reinterpret_cast<const RowAxis*>(device + axes_at);
-  for (const auto& [array, own, column_stride] : layouts) {
-    append(StepOperand{array ? array->data : nullptr, axes, column_stride, int(own.size()),
+  for (const auto& [array, operand_axes, column_stride] : layouts) {
+    append(StepOperand{array ? array->data : nullptr, axes, column_stride, int(operand_axes.size()),
                        array ? array->type : DType::kU32});
-    axes += own.size();
+    axes += operand_axes.size();
   }
-  for (const Layout& layout : layouts) {
+  for (const OperandLayout& layout : layouts) {
     for (const RowAxis& axis : layout.axes) append(axis);
   }
   upload(device, program, stream);
@@ -83,7 +83,7 @@ struct Finish {
   Epilogue epilogue;
   const float* sums;
   Index elements, parts;
-  Divisor columns;
+  Divisor64 columns;
 
   XDNN_DEVICE void operator()(Item item) const {
     Index index = item.group() * kThreads + item.thread();
@@ -133,7 +133,7 @@ void finish(const Contraction& problem, const float* sums, Stream& stream, Index
 
 void finish(const Epilogue& epilogue, const float* sums, Index elements, Stream& stream,
             Index parts) {
-  stream.launch(Finish{epilogue, sums, elements, parts, Divisor(epilogue.columns)},
+  stream.launch(Finish{epilogue, sums, elements, parts, Divisor64(epilogue.columns)},
                 ceil_div(elements, Finish::kThreads));
 }
 

@@ -10,7 +10,7 @@
 
 namespace xdnn::gpu {
 
-// Moves in one access, so its address must be a multiple of its size.
+// It is loaded or stored in one access, so its address must be a multiple of its size.
 template <class T, int kCount>
 struct alignas(sizeof(T) * kCount) Pack {
   T at[kCount];
@@ -21,8 +21,8 @@ struct alignas(sizeof(T) * kCount) Pack {
 
 using Float4 = Pack<float, 4>;
 
-// Moves all values one down, and returns the first. A loop can so walk an array that stays in
-// registers, where an index that varies would put it in memory.
+// Shifts all values down by one, and returns the one that was first. With this a loop can visit an
+// array that stays in registers, whereas a variable index would put the array in memory.
 template <class T, int kCount>
 XDNN_DEVICE T shift(T (&values)[kCount], T last) {
   const T first = values[0];

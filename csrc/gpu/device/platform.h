@@ -33,7 +33,7 @@ constexpr int resident_groups() {
   return 1;
 }
 
-// 0 where any will do.
+// 0 if the kernel works with sub-groups of any width.
 template <class Kernel>
 constexpr int sub_group_width() {
   if constexpr (requires { Kernel::kSubGroup; }) return Kernel::kSubGroup;
@@ -159,7 +159,7 @@ class Stream {
   Stream(NativeStream native, Allocate allocate)
       : native_(native), allocate_(std::move(allocate)) {}
 
-  // Launches nothing, so that a call only shows how much scratch memory it asks for.
+  // Launches nothing, so that a call only shows how much workspace it asks for.
   static Stream dry(Allocate allocate) {
     Stream stream(nullptr, std::move(allocate));
     stream.dry_ = true;
@@ -170,7 +170,7 @@ class Stream {
   bool is_dry() const { return dry_; }
 
   template <class T>
-  T* scratch(Index count) {
+  T* workspace(Index count) {
     return reinterpret_cast<T*>(allocate_(larger(count * Index(sizeof(T)), 1)));
   }
 

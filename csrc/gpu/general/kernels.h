@@ -4,7 +4,7 @@
 #include <span>
 
 #include "gpu/device/epilogue.h"
-#include "gpu/general/digits.h"
+#include "gpu/general/axis_table.h"
 
 namespace xdnn::gpu {
 
@@ -14,11 +14,11 @@ struct FactorView {
   DType type;
 };
 
-// Where sums go: through the epilogue or, if the depth is cut into parts, to one array of the
-// result's shape for each part.
-struct Output {
+// Where sums go: through the epilogue or, if K is split into parts, to one array of the result's
+// shape for each part.
+struct SumTarget {
   Epilogue epilogue;
-  Divisor columns;
+  Divisor64 columns;
   Byte* partial_sums;
   Index elements;
 
@@ -60,15 +60,16 @@ struct Output {
 // What all the products of a contraction share.
 struct Operands {
   FactorView lhs, rhs;
-  Output output;
+  SumTarget output;
   Index parts;
 };
 
 // Such factors have int32 sums, and all others float sums.
 inline bool are_integers(DType lhs, DType rhs) { return is_byte(lhs) && is_byte(rhs); }
 
-// Whether `member` of every place in a product is a multiple of four elements of `factor`, but for
-// the steps along `axis`, which are 1, come in fours and meet no padding.
+// Whether `factor` can be read in aligned quads along `axis`. That axis must be contiguous, have a
+// multiple of four elements and meet no padding, and all other offsets must be multiples of four.
+// `member` selects the factor's offset in a `Place`.
 bool has_aligned_quads(const Product& product, const Axis& axis, const FactorView& factor,
                        Index Place::* member);
 
@@ -77,7 +78,7 @@ struct TileKernel {
   const char* name;
   int rows, columns, depth;
   double speed;         // On full tiles, relative to the general microkernels.
-  Index wanted_groups;  // With fewer tiles, the depth is cut.
+  Index wanted_groups;  // With fewer tiles than this, K is split.
   bool (*takes)(DType lhs, DType rhs);
   void (*run)(const Product&, const Operands&, Stream&);
 };
@@ -89,7 +90,7 @@ TileKernels general_tiles();
 // The strip kernel (strips.cc), for depthwise layers and other products too thin to fill a tile.
 struct StripWork {
   Index threads;
-  double cost;  // Of one step in depth, in a tile kernel's multiplications.
+  double cost;  // For each term along K, in a tile kernel's multiplications.
 };
 
 StripWork strip_work(const Product& product);

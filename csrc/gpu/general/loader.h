@@ -1,8 +1,9 @@
 // Copying a panel of a factor to local memory.
 //
-// Tables say where each row or column, and each step in depth, lies. So one loader serves matrices
-// in any order and all three passes of a convolution. It gives values less their zero point, and 0
-// for padding and beyond every edge of both panels, so no NaN meets a result that does not hold it.
+// Tables say where each row or column, and each position along K, lies. So one loader serves
+// matrices in any order and all three passes of a convolution. It gives values less their zero
+// point. It gives 0 for padding, and beyond the edges of both panels, so a NaN never reaches a sum
+// that it is not part of.
 #pragma once
 
 #include "gpu/general/kernels.h"
@@ -24,31 +25,31 @@ struct Line : Reach {
 };
 
 // How a factor's panels are read.
-struct Walk {
-  bool along_depth;  // Which way neighbouring work-items go.
-  int run;           // So many elements at a time are aligned neighbours that way: 1, 4 or 16.
-  bool padded;       // Otherwise only the first position counts, which marks the edges.
+struct AccessPattern {
+  bool along_depth;  // Whether neighbouring work-items read along K, or else along M or N.
+  int run;      // How many aligned neighbours in that direction can be read at once: 1, 4 or 16.
+  bool padded;  // If not, only `position[0]` is tested, which then marks the edges of the panel.
   Index limits[kSpatialAxes];
 };
 
 template <int kThreads, int kLines, int kDepth>
 struct Loader {
   const FactorView& factor;
-  const Walk& walk;
+  const AccessPattern& access;
   const Line* lines;
   const Reach* depth;
 
   template <class Panel>
   XDNN_DEVICE void copy(Item item, Panel& panel) const {
-    if (walk.run == 1) return copy_elements(item, panel);
-    walk.along_depth ? copy_quads<true>(item, panel) : copy_quads<false>(item, panel);
+    if (access.run == 1) return copy_elements(item, panel);
+    access.along_depth ? copy_quads<true>(item, panel) : copy_quads<false>(item, panel);
   }
 
   XDNN_DEVICE bool is_real(int line, int k) const {
     const auto within = [&](int axis) {
-      return is_within(lines[line].position[axis] + depth[k].position[axis], walk.limits[axis]);
+      return is_within(lines[line].position[axis] + depth[k].position[axis], access.limits[axis]);
     };
-    return within(0) && (!walk.padded || (within(1) && within(2)));
+    return within(0) && (!access.padded || (within(1) && within(2)));
   }
 
   XDNN_DEVICE Index offset(int line, int k) const { return lines[line].offset + depth[k].offset; }
@@ -57,8 +58,8 @@ struct Loader {
   XDNN_DEVICE void copy_elements(Item item, Panel& panel) const {
 #pragma unroll 1
     for (unsigned i = item.thread(); i < kLines * kDepth; i += kThreads) {
-      const int line = walk.along_depth ? i / kDepth : i % kLines;
-      const int k = walk.along_depth ? i % kDepth : i / kLines;
+      const int line = access.along_depth ? i / kDepth : i % kLines;
+      const int k = access.along_depth ? i % kDepth : i / kLines;
       panel.put(line, k,
                 is_real(line, k)
                     ? load(factor.data, factor.type, offset(line, k)) - lines[line].zero

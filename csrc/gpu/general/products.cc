@@ -30,7 +30,8 @@ Phase forward_phase(const SpatialAxis& a) {
   return {a.output, a.kernel, 1, -a.padding, a.stride, a.dilation, 0, 1, 0, 1};
 }
 
-// Neighbouring stride phases that read the same positions become copies of one.
+// Neighbouring stride phases that read the same positions are merged into one, with several
+// `copies`.
 std::vector<Phase> data_phases(const SpatialAxis& a) {
   const StridePhases all(a);
   std::vector<StridePhase> by_remainder(smaller(a.stride, a.input));
@@ -55,10 +56,11 @@ std::vector<Phase> data_phases(const SpatialAxis& a) {
   return phases;
 }
 
-// One step along an axis of x, y or w, in whichever role the pass gives that array.
-class Steps {
+// The `Place` of a move by one along an axis of x, y or w. The pass decides which of them is lhs,
+// rhs and the result.
+class AxisStrides {
  public:
-  explicit Steps(const Convolution& problem) : problem_(problem) {}
+  explicit AxisStrides(const Convolution& problem) : problem_(problem) {}
 
   // Axes count from the end, where 0 is the channels; `rank()` of them follow the outer ones.
   int rank() const { return problem_.result.rank() - problem_.outer_rank; }
@@ -88,20 +90,20 @@ Place sum(Place a, const Place& b) { return a.advance(b), a; }
 
 Product convolution_product(const Convolution& problem,
                             const Phase* const (&phases)[kSpatialAxes]) {
-  const Steps steps(problem);
+  const AxisStrides strides(problem);
   const bool data = problem.pass == Pass::kData, weights = problem.pass == Pass::kWeights;
   Product product;
   Axes& pixels = weights ? product.depth : product.rows;
   Axes& taps = weights ? product.rows : product.depth;
-  append(data ? product.columns : taps, {problem.channels, sum(steps.x(0), steps.w(1))});
-  append(data ? taps : product.columns, {problem.features, sum(steps.y(0), steps.w(0))});
+  append(data ? product.columns : taps, {problem.channels, sum(strides.x(0), strides.w(1))});
+  append(data ? taps : product.columns, {problem.features, sum(strides.y(0), strides.w(0))});
 
-  for (int axis = 1; axis <= steps.rank() - 2; ++axis) {
+  for (int axis = 1; axis <= strides.rank() - 2; ++axis) {
     const int spatial = kSpatialAxes - axis;
     const Phase& phase = *phases[spatial];
     const Index size = data ? problem.axes[spatial].output : problem.axes[spatial].input;
-    Place source = data ? steps.y(axis) : steps.x(axis);
-    const Place target = data ? steps.x(axis) : steps.y(axis), weight = steps.w(axis + 1);
+    Place source = data ? strides.y(axis) : strides.x(axis);
+    const Place target = data ? strides.x(axis) : strides.y(axis), weight = strides.w(axis + 1);
     if (phase.leaves(size)) {
       source.position[axis - 1] = 1;
       product.limits[axis - 1] = size;
@@ -116,15 +118,15 @@ Product convolution_product(const Convolution& problem,
     product.origin.advance(target, phase.result_start);
     product.origin.advance(weight, phase.weight_start);
   }
-  const int images = steps.rank() - 1;
-  append(pixels, {problem.batch, sum(steps.x(images), steps.y(images))});
+  const int images = strides.rank() - 1;
+  append(pixels, {problem.batch, sum(strides.x(images), strides.y(images))});
 
   append(product.batch,
-         {problem.groups, sum(scaled(steps.x(0), problem.channels),
-                              scaled(sum(steps.y(0), steps.w(0)), problem.features))});
-  for (int axis = steps.rank(); axis < problem.result.rank(); ++axis) {
+         {problem.groups, sum(scaled(strides.x(0), problem.channels),
+                              scaled(sum(strides.y(0), strides.w(0)), problem.features))});
+  for (int axis = strides.rank(); axis < problem.result.rank(); ++axis) {
     append(product.batch, {problem.result.shape[problem.result.rank() - 1 - axis],
-                           sum(sum(steps.x(axis), steps.y(axis)), steps.w(axis))});
+                           sum(sum(strides.x(axis), strides.y(axis)), strides.w(axis))});
   }
   return product;
 }

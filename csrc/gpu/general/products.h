@@ -1,7 +1,7 @@
 // Every contraction as batches of matrix products whose indices run over several axes.
 //
-// In a convolution the rows are pixels and the depth is taps and channels; in a weight gradient it
-// is the other way round. Groups are a batch axis.
+// In a convolution, M runs over pixels and K over taps and channels. In a weight gradient it is the
+// other way round. Groups are a batch axis.
 #pragma once
 
 #include <vector>
@@ -51,7 +51,7 @@ void append(Axes& axes, const Axis& outer);
 struct Product {
   Axes batch, rows, columns, depth;
   Place origin = {};
-  // The left factor is real zero where a position is not in [0, limit).
+  // The left factor counts as 0, whatever its zero point, where a position is not in [0, limit).
   Index limits[kSpatialAxes] = {1, 1, 1};
   bool padded = false;
 };

@@ -1,9 +1,9 @@
 // The strip kernel: depthwise layers in all three passes, groups of very few channels, and batches
 // of tiny matrices. Such products share too little between columns for a tile.
 //
-// A work-item owns four lanes, which are neighbouring channels, of a strip of four rows, and reads
-// global memory directly. Where a step in depth moves as far as a step along the strip, as with
-// stride 1, it slides a window over the left factor and loads each element of a line once.
+// A work-item computes four neighbouring channels (its lanes) of four rows (its strip), and reads
+// global memory directly. Where the next tap lies as far on as the next row, as with stride 1, it
+// slides a window over the left factor and loads each element only once.
 #include <algorithm>
 #include <cstdlib>
 
@@ -15,13 +15,13 @@ namespace {
 constexpr int kStrip = 4;
 
 // A product's axes, sorted by what a work-item does with them.
-struct Arrangement {
-  Axis lane, strip, tap;  // A line is one run along `tap`, the fastest axis in depth.
+struct StripAxes {
+  Axis lane, strip, tap;  // A line is one run along `tap`, the fastest axis of K.
   Axes other_lanes, other_rows, lines;
   Place origin;
   std::array<Index, kSpatialAxes> limits;
 
-  explicit Arrangement(const Product& product)
+  explicit StripAxes(const Product& product)
       : other_rows(product.rows),
         lines(product.depth),
         origin(product.origin),
@@ -36,8 +36,8 @@ struct Arrangement {
     });
     // Within a line, only one axis may meet padding.
     strip = extract(other_rows, [&](const Axis& axis) -> Index {
-      const int own = axis.padded_axis(), other = tap.padded_axis();
-      if (own >= 0 && other >= 0 && own != other) return 0;
+      const int padded = axis.padded_axis(), other = tap.padded_axis();
+      if (padded >= 0 && other >= 0 && padded != other) return 0;
       return smaller(axis.size, 3) + 3 * slides(axis, tap);
     });
     make_first(std::max({strip.padded_axis(), tap.padded_axis(), 0}));
@@ -77,8 +77,8 @@ struct Arrangement {
 struct StripTask {
   Operands operands;
   Axis lane, strip, tap;
-  Divisor quads, strips, taps;
-  Digits other_lanes, other_rows, lines;
+  Divisor64 quads, strips, taps;
+  AxisTable other_lanes, other_rows, lines;
   Place origin;
   Index limits[kSpatialAxes];
   Index threads, depth, part_depth;
@@ -170,7 +170,7 @@ struct Strips : StripTask {
     Float4 window[kStrip] = {};
 #pragma unroll 1
     for (Index t = 0; t < length; ++t) {
-      // A sliding window also holds what the strip's real rows need later.
+      // A sliding window must also load the elements that the strip's rows will need at later taps.
       const Index needed = slides ? rows + length - 1 - t : rows;
       const auto read = [&](int row) {
         return row < needed &&
@@ -203,21 +203,21 @@ void launch(const StripTask& task, Stream& stream) {
 }  // namespace
 
 StripWork strip_work(const Product& product) {
-  const Arrangement axes(product);
+  const StripAxes axes(product);
   const bool scattered = larger(axes.lane.step.lhs, axes.lane.step.rhs) > 1;
   return {axes.threads(), double(axes.threads()) * 4 * kStrip * (scattered ? 20 : 12)};
 }
 
 void run_strips(const Product& product, const Operands& operands, Stream& stream) {
-  const Arrangement axes(product);
-  const auto digits = upload_digits({&axes.other_lanes, &axes.other_rows, &axes.lines}, stream);
+  const StripAxes axes(product);
+  const auto digits = upload_axes({&axes.other_lanes, &axes.other_rows, &axes.lines}, stream);
   const StripTask task = {.operands = operands,
                           .lane = axes.lane,
                           .strip = axes.strip,
                           .tap = axes.tap,
-                          .quads = Divisor(ceil_div(axes.lane.size, 4)),
-                          .strips = Divisor(ceil_div(axes.strip.size, kStrip)),
-                          .taps = Divisor(axes.tap.size),
+                          .quads = Divisor64(ceil_div(axes.lane.size, 4)),
+                          .strips = Divisor64(ceil_div(axes.strip.size, kStrip)),
+                          .taps = Divisor64(axes.tap.size),
                           .other_lanes = digits[0],
                           .other_rows = digits[1],
                           .lines = digits[2],
@@ -226,7 +226,7 @@ void run_strips(const Product& product, const Operands& operands, Stream& stream
                           .threads = axes.threads() * operands.parts,
                           .depth = count(product.depth),
                           .part_depth = ceil_div(count(product.depth), operands.parts),
-                          .slides = Arrangement::slides(axes.strip, axes.tap),
+                          .slides = StripAxes::slides(axes.strip, axes.tap),
                           .result_quads = operands.output.takes_quads(axes.lane)};
 
   const DType type = operands.lhs.type;

@@ -68,22 +68,27 @@ using Wide = RegisterMicrokernel<Sum, 128, 64, 16, 8>;
 template <class Sum>
 using Square = RegisterMicrokernel<Sum, 32, 32, 16, 4>;
 template <class Sum>
-using Narrow = RegisterMicrokernel<Sum, 128, 8, 8, 4>;
+using Tall = RegisterMicrokernel<Sum, 128, 8, 8, 4>;
 
-Walk choose_walk(const Product& product, const Axes& lines, const FactorView& factor,
-                 Index Place::* member) {
+AccessPattern choose_access(const Product& product, const Axes& lines, const FactorView& factor,
+                            Index Place::* member) {
   const auto distance = [&](const Axes& axes) {
     return axes.empty() ? INT64_MAX : std::abs(axes[0].step.*member);
   };
   const bool along_depth = distance(product.depth) <= distance(lines);
   const Axes& axes = along_depth ? product.depth : lines;
   const bool quads = !axes.empty() && has_aligned_quads(product, axes[0], factor, member);
-  Walk walk = {along_depth, !quads ? 1 : axes[0].size % 16 == 0 ? 16 : 4, false, {1, 1, 1}};
+  AccessPattern access = {along_depth,
+                          !quads                   ? 1
+                          : axes[0].size % 16 == 0 ? 16
+                                                   : 4,
+                          false,
+                          {1, 1, 1}};
   if (member == &Place::lhs) {
-    walk.padded = product.padded;
-    std::ranges::copy(product.limits, walk.limits);
+    access.padded = product.padded;
+    std::ranges::copy(product.limits, access.limits);
   }
-  return walk;
+  return access;
 }
 
 }  // namespace
@@ -96,22 +101,22 @@ TileTask::TileTask(const Product& product, const Operands& operands, int tile_ro
       column_tiles(ceil_div(count(product.columns), tile_columns)),
       parts(operands.parts),
       part_depth(round_up(ceil_div(count(product.depth), operands.parts), tile_depth)),
-      lhs_walk(choose_walk(product, product.rows, operands.lhs, &Place::lhs)),
-      rhs_walk(choose_walk(product, product.columns, operands.rhs, &Place::rhs)),
+      lhs_access(choose_access(product, product.rows, operands.lhs, &Place::lhs)),
+      rhs_access(choose_access(product, product.columns, operands.rhs, &Place::rhs)),
       result_quads(!product.columns.empty() && operands.output.takes_quads(product.columns[0]) &&
                    (product.columns.size() == 1 || product.columns[0].size % 4 == 0)) {
   const auto digits =
-      upload_digits({&product.batch, &product.rows, &product.columns, &product.depth}, stream);
+      upload_axes({&product.batch, &product.rows, &product.columns, &product.depth}, stream);
   batch = digits[0], rows = digits[1], columns = digits[2], depth = digits[3];
 }
 
 TileKernels general_tiles() {
   static constexpr TileKernel kKernels[] = {tile_kernel<Wide<float>>("float"),
                                             tile_kernel<Square<float>>("float"),
-                                            tile_kernel<Narrow<float>>("float"),
+                                            tile_kernel<Tall<float>>("float"),
                                             tile_kernel<Wide<std::int32_t>>("integer"),
                                             tile_kernel<Square<std::int32_t>>("integer"),
-                                            tile_kernel<Narrow<std::int32_t>>("integer")};
+                                            tile_kernel<Tall<std::int32_t>>("integer")};
   return kKernels;
 }
 

@@ -1,5 +1,5 @@
-// The tile loop. A work-group owns a tile of a product, and walks along the depth: it copies a
-// panel of each factor to local memory, and lets a microkernel multiply the two.
+// The tile loop. A work-group computes one tile of a product. It moves along K: each time it copies
+// a panel of each factor to local memory, and lets a microkernel multiply the two.
 //
 // A microkernel has:
 //   kThreads, kRows, kColumns, kDepth   the work-group and its tile; the sizes are multiples of 4
@@ -18,11 +18,11 @@ namespace xdnn::gpu {
 
 struct TileTask {
   Operands operands;
-  Digits batch, rows, columns, depth;
+  AxisTable batch, rows, columns, depth;
   Place origin;
-  Divisor row_tiles, column_tiles, parts;
+  Divisor64 row_tiles, column_tiles, parts;
   Index part_depth;
-  Walk lhs_walk, rhs_walk;
+  AccessPattern lhs_access, rhs_access;
   bool result_quads;
 
   TileTask(const Product& product, const Operands& operands, int tile_rows, int tile_columns,
@@ -60,9 +60,9 @@ struct TileLoop {
     locate_lines(item, memory, task.batch.at(batch, task.origin), first_row, first_column);
     locate_depth(item, memory, first, end);
     synchronize(item);
-    const Loader<kThreads, kRows, kDepth> lhs = {task.operands.lhs, task.lhs_walk, rows,
+    const Loader<kThreads, kRows, kDepth> lhs = {task.operands.lhs, task.lhs_access, rows,
                                                  memory.lhs_depth};
-    const Loader<kThreads, kColumns, kDepth> rhs = {task.operands.rhs, task.rhs_walk, columns,
+    const Loader<kThreads, kColumns, kDepth> rhs = {task.operands.rhs, task.rhs_access, columns,
                                                     memory.rhs_depth};
     Microkernel microkernel(item, memory.microkernel, memory.lines, task.operands);
     for (Index k = first; k < end; k += kDepth) {

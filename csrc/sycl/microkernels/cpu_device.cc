@@ -39,7 +39,7 @@ class CpuMicrokernel {
   struct alignas(Vector) RhsPanel {
     static constexpr bool kAlongDepth = false;
     static constexpr int kLines = kColumns;
-    float values[kColumns / kWidth][kDepth + 1][kWidth];  // One more, to spread over the cache.
+    float values[kColumns / kWidth][kDepth + 1][kWidth];  // The extra row avoids cache conflicts.
 
     XDNN_DEVICE float& at(unsigned column, int k) {
       return values[column / kWidth][k][column % kWidth];
@@ -57,8 +57,8 @@ class CpuMicrokernel {
   template <class Loader, class Panel>
   static XDNN_DEVICE bool copies(const Loader& loader, Panel& panel) {
     constexpr bool kAlongDepth = Panel::kAlongDepth;
-    if (loader.factor.type != DType::kF32 || loader.walk.run < kWidth ||
-        loader.walk.along_depth != kAlongDepth)
+    if (loader.factor.type != DType::kF32 || loader.access.run < kWidth ||
+        loader.access.along_depth != kAlongDepth)
       return false;
     constexpr unsigned kCount = Panel::kLines * kDepth;
     const auto line = [](unsigned i) { return kAlongDepth ? i / kDepth : i % Panel::kLines; };
@@ -66,7 +66,7 @@ class CpuMicrokernel {
     const auto* values = reinterpret_cast<const float*>(loader.factor.data);
 #pragma unroll 1
     for (unsigned i = 0; i < kCount; i += kWidth) {
-      // No other work-item hides the wait for memory.
+      // Prefetch, since there is no other work-item to run while this one waits for memory.
       if (const unsigned later = i + 32 * kWidth; later < kCount)
         prefetch(values + loader.offset(line(later), k(later)));
       Vector v = 0;
@@ -134,7 +134,8 @@ class CpuMicrokernel {
 static_assert(sizeof(TileLoop<CpuMicrokernel>::Memory) < kCpuLocalBytes);
 
 TileKernels cpu_tiles() {
-  // The speed is understated: small products lose little, and run the kernels that GPUs run.
+  // The speed is set too low on purpose. Small products then run the same kernels as on a GPU,
+  // which tests those, and lose little time.
   static constexpr TileKernel kKernels[] = {tile_kernel<CpuMicrokernel>("CPU", 4, 32)};
   return kKernels;
 }

@@ -6,7 +6,7 @@
 //   A, B, C                           the operands, spread over the sub-group
 //   load_a(group, a, source, stride)  from rows that are `stride` elements apart
 //   load_b(group, b, source, stride)  from packed rows: each holds, for one column after another,
-//                                     4 bytes of neighbours in depth
+//                                     4 bytes of neighbours along K
 //   clear(group, c), multiply_add(group, c, a, b), store(group, c, target, stride)
 #pragma once
 
@@ -30,8 +30,8 @@ class XmxMicrokernel {
                        kSubGroup = Unit::kSubGroup;
   static constexpr int kThreads = kRows / kBlockRows * kColumns / kBlockColumns * kLanes;
 
-  // A byte less its zero point needs 9 bits. So a line's `offset` is added back, which gives a
-  // signed byte, and `drain` takes the offsets out of the sums.
+  // A byte less its zero point needs 9 bits. So each row or column gets an `offset` added that
+  // makes it a signed byte again, and `drain` takes the offsets out of the sums.
   template <int kLines, bool kIsPacked>
   struct Panel {
     alignas(16) Element values[kLines * kDepth];
@@ -69,7 +69,8 @@ class XmxMicrokernel {
   struct Memory {
     Panel<kRows, false> lhs;
     Panel<kColumns, true> rhs;
-    // All leave their registers before the epilogue starts, which would spill them.
+    // All sums move to local memory before the epilogue starts, because it would spill their
+    // registers.
     Pack<Sum, 4> sums[kRows][kColumns / 4];
   };
 

@@ -10,7 +10,7 @@
 #include "gpu/device/epilogue.h"
 #include "sycl/onednn/choice.h"
 
-namespace xdnn::xpu::onednn {
+namespace xdnn::sycl_backend::onednn {
 namespace {
 
 using dnnl::memory;
@@ -18,7 +18,7 @@ using Arguments = std::unordered_map<int, memory>;
 
 constexpr std::size_t kMaxPlans = 256;
 
-std::atomic<bool> narrow_on_processor = false;
+std::atomic<bool> narrow_on_cpu = false;
 
 // A primitive, ready to run.
 struct Stage {
@@ -36,19 +36,19 @@ struct Plan {
     const auto reorder = [&](const memory::desc& from, const memory::desc& to) {
       return Stage(dnnl::reorder::primitive_desc(engine, from, engine, to, base_attributes()));
     };
-    const Form& form = request.form;
+    const Geometry& geometry = request.geometry;
     const auto prepare = [&](const Layout& layout, DType type) -> std::optional<Stage> {
       if (!choice.widened || type == DType::kF32) return std::nullopt;
       return reorder(descriptor(layout, type), descriptor(layout, DType::kF32));
     };
-    widen_lhs = prepare(form.lhs, request.lhs), widen_rhs = prepare(form.rhs, request.rhs);
-    result = descriptor(form.result, choice.finishes ? request.result : DType::kF32);
-    if (form.kind == Form::kWeightGradient) {
+    widen_lhs = prepare(geometry.lhs, request.lhs), widen_rhs = prepare(geometry.rhs, request.rhs);
+    result = descriptor(geometry.result, choice.finishes ? request.result : DType::kF32);
+    if (geometry.kind == Geometry::kWeightGradient) {
       packed = choice.primitive.diff_weights_desc(0);
       if (packed != result) unpack = reorder(packed, result);
-    } else if (form.kind != Form::kMatmul) {
+    } else if (geometry.kind != Geometry::kMatmul) {
       packed = choice.primitive.weights_desc(0);
-      const auto rhs = descriptor(form.rhs, choice.widened ? DType::kF32 : request.rhs);
+      const auto rhs = descriptor(geometry.rhs, choice.widened ? DType::kF32 : request.rhs);
       if (packed != rhs) pack = reorder(rhs, packed);
     }
   }
@@ -87,7 +87,7 @@ class Session {
       : engine_(dnnl::sycl_interop::make_engine(queue.get_device(), queue.get_context())),
         stream_(dnnl::sycl_interop::make_stream(engine_, queue)) {}
 
-  // The plan that was used longest ago makes room.
+  // If the cache is full, the plan that was used longest ago is dropped.
   const std::variant<Plan, Obstacle>& plan(const Request& request) {
     auto found = plans_.find(request);
     if (found == plans_.end()) {
@@ -105,7 +105,7 @@ class Session {
   }
 
   memory temporary(const memory::desc& layout, gpu::Stream& stream) const {
-    return view(layout, stream.scratch<Byte>(layout.get_size()));
+    return view(layout, stream.workspace<Byte>(layout.get_size()));
   }
 
   void execute(const Stage& stage, Arguments arguments, gpu::Stream& stream) {
@@ -128,7 +128,7 @@ class Session {
     std::uint64_t used = 0;
   };
 
-  // What enqueued work refers to.
+  // Keeps alive what enqueued work still refers to.
   struct Running {
     sycl::event done;
     dnnl::primitive primitive;
@@ -156,15 +156,15 @@ void subtract_zero_point(const Factor& factor, float* values, gpu::Stream& strea
 
 void run_plan(const Contraction& problem, const Request& request, const Plan& plan,
               Session& session, gpu::Stream& stream) {
-  const Form& form = request.form;
-  const bool gradient = form.kind == Form::kWeightGradient;
+  const Geometry& geometry = request.geometry;
+  const bool gradient = geometry.kind == Geometry::kWeightGradient;
   Arguments arguments;
   const auto add_factor = [&](int role, const Factor& factor, const Layout& layout,
                               const std::optional<Stage>& widen) {
     const Array& zero = factor.zero_point;
     memory& values = arguments[role] = session.view(descriptor(layout, factor.type), factor.data);
     if (widen) {
-      float* wide = stream.scratch<float>(factor.elements());
+      float* wide = stream.workspace<float>(factor.elements());
       const memory widened = session.view(descriptor(layout, DType::kF32), wide);
       session.reorder(*widen, std::exchange(values, widened), widened, stream);
       if (zero.data) subtract_zero_point(factor, wide, stream);
@@ -174,9 +174,9 @@ void run_plan(const Contraction& problem, const Request& request, const Plan& pl
     }
   };
   int lhs_role = DNNL_ARG_SRC, rhs_role = gradient ? DNNL_ARG_DIFF_DST : DNNL_ARG_WEIGHTS;
-  if (form.swapped) std::swap(lhs_role, rhs_role);
-  add_factor(lhs_role, problem.lhs, form.lhs, plan.widen_lhs);
-  add_factor(rhs_role, problem.rhs, form.rhs, plan.widen_rhs);
+  if (geometry.swapped) std::swap(lhs_role, rhs_role);
+  add_factor(lhs_role, problem.lhs, geometry.lhs, plan.widen_lhs);
+  add_factor(rhs_role, problem.rhs, geometry.rhs, plan.widen_rhs);
   if (plan.pack) {
     const memory packed = session.temporary(plan.packed, stream);
     session.reorder(*plan.pack, std::exchange(arguments[rhs_role], packed), packed, stream);
@@ -188,7 +188,7 @@ void run_plan(const Contraction& problem, const Request& request, const Plan& pl
           session.view(descriptor(op.operand, op.type), operand.data);
   }
 
-  float* sums = plan.choice.finishes ? nullptr : stream.scratch<float>(problem.result.elements());
+  float* sums = plan.choice.finishes ? nullptr : stream.workspace<float>(problem.result.elements());
   const memory result =
       session.view(plan.result, sums ? static_cast<void*>(sums) : problem.result.data);
   const memory written = plan.unpack ? session.temporary(plan.packed, stream) : result;
@@ -201,7 +201,7 @@ void run_plan(const Contraction& problem, const Request& request, const Plan& pl
 }  // namespace
 
 bool run(const AnyProblem& problem, gpu::Stream& stream) {
-  const auto described = request_of(problem, narrow_on_processor);
+  const auto described = request_of(problem, narrow_on_cpu);
   const Request* request = std::get_if<Request>(&described);
   if (!request) return false;
   Session& session = Session::of(*stream.native());
@@ -212,7 +212,7 @@ bool run(const AnyProblem& problem, gpu::Stream& stream) {
 }
 
 std::variant<std::string, Obstacle> kernel_name(const AnyProblem& problem, sycl::queue& queue) {
-  const auto described = request_of(problem, narrow_on_processor);
+  const auto described = request_of(problem, narrow_on_cpu);
   if (const auto* obstacle = std::get_if<Obstacle>(&described)) return *obstacle;
   const Request& request = std::get<Request>(described);
   Session& session = Session::of(queue);
@@ -221,7 +221,7 @@ std::variant<std::string, Obstacle> kernel_name(const AnyProblem& problem, sycl:
   if (const auto* obstacle = std::get_if<Obstacle>(&plan)) return *obstacle;
   const Choice& choice = std::get<Plan>(plan).choice;
   constexpr const char* kKinds[] = {"matmul", "convolution", "deconvolution", "weight gradient"};
-  return std::string("oneDNN ") + kKinds[request.form.kind] + " " +
+  return std::string("oneDNN ") + kKinds[request.geometry.kind] + " " +
          choice.primitive.impl_info_str() + (choice.widened ? ", widened to f32" : "");
 }
 
@@ -231,6 +231,6 @@ std::string version() {
          std::to_string(loaded.patch);
 }
 
-void allow_narrow_types(bool allowed) { narrow_on_processor = allowed; }
+void allow_narrow_types(bool allowed) { narrow_on_cpu = allowed; }
 
-}  // namespace xdnn::xpu::onednn
+}  // namespace xdnn::sycl_backend::onednn

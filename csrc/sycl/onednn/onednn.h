@@ -3,9 +3,9 @@
 #pragma once
 
 #include "gpu/device/platform.h"
-#include "sycl/onednn/form.h"
+#include "sycl/onednn/geometry.h"
 
-namespace xdnn::xpu::onednn {
+namespace xdnn::sycl_backend::onednn {
 
 // Enqueues on the stream, and never waits. False if the problem is one for our kernels.
 bool run(const AnyProblem& problem, gpu::Stream& stream);
@@ -17,4 +17,4 @@ std::string version();
 
 void allow_narrow_types(bool allowed);
 
-}  // namespace xdnn::xpu::onednn
+}  // namespace xdnn::sycl_backend::onednn

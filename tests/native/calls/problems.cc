@@ -137,10 +137,10 @@ Draft random_matmul(Random& random) {
     if (!rhs.empty() && random.one_in(3)) shuffle(random, *labels);
   }
   const auto shape = [&](const List& labels, bool with_summed = true) {
-    List own;
+    List listed;
     for (const Index label : labels)
-      own.push_back(with_summed || !std::ranges::count(summed, label) ? sizes[label] : 1);
-    return own;
+      listed.push_back(with_summed || !std::ranges::count(summed, label) ? sizes[label] : 1);
+    return listed;
   };
   return {{"matmul",
            {{kF32, shape(lhs)}, {kF32, shape(rhs)}},

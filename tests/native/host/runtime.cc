@@ -149,11 +149,11 @@ Outcome call(const Request& request, Pool& pool, Guard guard) {
   static const xdnn::Handlers handlers = xdnn::cpu_handlers();
   XLA_FFI_Handler* handler = handlers.at(std::string("jax_xpu_dnn_").append(request.target));
   std::list<GuardedBuffer> operands, results;
-  CallFrame own(request, [&](const Tensor& tensor, bool is_result) {
+  CallFrame built(request, [&](const Tensor& tensor, bool is_result) {
     return (is_result ? results : operands).emplace_back(tensor, guard, is_result).data();
   });
-  own.frame.ctx = reinterpret_cast<XLA_FFI_ExecutionContext*>(&pool);
-  const std::unique_ptr<XLA_FFI_Error> error((InHandler(true), handler(&own.frame)));
+  built.frame.ctx = reinterpret_cast<XLA_FFI_ExecutionContext*>(&pool);
+  const std::unique_ptr<XLA_FFI_Error> error((InHandler(true), handler(&built.frame)));
   Outcome outcome = {error ? error->code : XLA_FFI_Error_Code_OK, error ? error->message : "", {}};
   for (const GuardedBuffer& result : results) {
     if (!result.has_clean_margins())
@@ -166,11 +166,11 @@ Outcome call(const Request& request, Pool& pool, Guard guard) {
 std::string kernel_name(const Request& request) {
   using namespace xdnn;
   if (request.results[0].elements() == 0) return "";
-  const CallFrame own(request, [](const Tensor& tensor, bool) {
+  const CallFrame built(request, [](const Tensor& tensor, bool) {
     return const_cast<unsigned char*>(tensor.bytes.data());
   });
-  Call call = read_frame(ffi::RemainingArgs(&own.frame.args, 0),
-                         ffi::RemainingRets(&own.frame.rets, 0), {&own.frame.attrs});
+  Call call = read_frame(ffi::RemainingArgs(&built.frame.args, 0),
+                         ffi::RemainingRets(&built.frame.rets, 0), {&built.frame.attrs});
   static const Planners planners = cpu_planners();
   return planners.at(request.target)(call).kernel;
 }

@@ -97,8 +97,8 @@ std::vector<Offsets> label_offsets(const Request& request, const List& labels) {
   std::vector<Offsets> all = {{0, 0}};
   for (const Index label : labels) {
     Index size = 1;
-    const auto stride = [&](const Tensor& tensor, const List& own) -> Index {
-      const Index axis = std::ranges::find(own, label) - own.begin();
+    const auto stride = [&](const Tensor& tensor, const List& tensor_labels) -> Index {
+      const Index axis = std::ranges::find(tensor_labels, label) - tensor_labels.begin();
       if (axis == tensor.rank()) return 0;
       size = tensor.shape[axis];
       return tensor.elements(axis + 1);

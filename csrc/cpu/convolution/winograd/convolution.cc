@@ -1,6 +1,6 @@
-// Winograd's forward pass and data gradient: for each point, a product whose rows of A are the
-// transformed tiles and whose B is the transformed weights. Both are made a chunk of the depth at a
-// time, just before they are used.
+// Winograd's forward pass and data gradient. Each point has one matrix product, in which the rows
+// of A are the transformed tiles and B is the transformed weights. Both are transformed one chunk
+// of K at a time, just before they are used.
 #include <cmath>
 
 #include "cpu/convolution/filters.h"
@@ -17,7 +17,8 @@ struct Task {
   Interval tiles, columns;
 };
 
-// A thread may hold all chunks of one operand while its next tasks move along the other.
+// Which operand a thread keeps, transformed, for its next tasks. Those then move along the other
+// operand.
 enum class Held { kNothing, kTiles, kWeights };
 
 struct Plan {
@@ -30,7 +31,7 @@ struct Plan {
         filters(problem),
         groups(problem.groups),
         depth(tiling.other_taps() * filters.fan_in),
-        chunk_depth(even_piece(depth, tiling.rank() == 2 ? 64 : 256, kMaxLanes)),
+        chunk_depth(even_piece(depth, isa.tuning->winograd_chunk[tiling.rank() - 1], kMaxLanes)),
         tiles{filters.images * tiling.tiles_per_image(), 0},
         columns{filters.fan_out, 0} {
     choose_blocks();
@@ -38,27 +39,31 @@ struct Plan {
     if ((held == Held::kTiles ? columns : tiles).blocks() == 1) held = Held::kNothing;
   }
 
-  // A line is a row of A (a tile) or a column of B. The operand with fewer lines stays transformed,
-  // if enough of them fit.
+  // A line is a row of A (a tile) or a column of B. The operand with fewer lines is held, if enough
+  // of them fit.
   void choose_blocks() {
-    constexpr Index kHeldBytes = 5 << 19, kFewestLines = 32, kMostLines = 128, kUnheldLines = 96;
+    const Tuning& tuning = *isa.tuning;
     const Index value_bytes = tiling.points() * 4;
-    const Index lines = smaller(kHeldBytes / (depth * value_bytes), kMostLines);
+    const Index lines =
+        smaller(tuning.winograd_held_bytes / (depth * value_bytes), tuning.winograd_max_held_lines);
     const auto cut = [](Side& side, Index limit, Index step) {
       return side.block = even_piece(side.total, limit, step);
     };
     // A chunk of the moving operand shares the cache with the sums, if that is large enough.
     const auto moving = [&](Index held_lines) {
-      return larger(cache_bytes() / 2 / ((chunk_depth + held_lines) * value_bytes), 36);
+      return larger(cache_bytes() / 2 / ((chunk_depth + held_lines) * value_bytes),
+                    tuning.winograd_min_moving_lines);
     };
-    if (columns.total <= tiles.total && lines >= larger(kernel.columns, kFewestLines)) {
+    if (columns.total <= tiles.total &&
+        lines >= larger(kernel.columns, tuning.winograd_min_held_lines)) {
       held = Held::kWeights;
       cut(tiles, moving(cut(columns, lines, kernel.columns)), kernel.rows);
-    } else if (lines >= smaller(tiles.total, kFewestLines)) {
+    } else if (lines >= smaller(tiles.total, tuning.winograd_min_held_lines)) {
       held = Held::kTiles;
       cut(columns, moving(cut(tiles, lines, 1)), kernel.columns);
     } else {
-      cut(tiles, kUnheldLines, kernel.rows), cut(columns, kUnheldLines, kernel.columns);
+      cut(tiles, tuning.winograd_unheld_lines, kernel.rows);
+      cut(columns, tuning.winograd_unheld_lines, kernel.columns);
     }
   }
 
@@ -115,7 +120,7 @@ class Worker {
   }
 
  private:
-  // If `ready`, the last task has left the held operand as this one needs it.
+  // If `ready`, the previous task left the held operand that this one needs.
   PointMatrices multiply(bool ready) {
     const Index points = tiling_.points(), tiles = task_.tiles.size();
     const bool holds_tiles = plan_.held == Held::kTiles,
@@ -195,8 +200,9 @@ class Worker {
     if (!in_place) output_.finish({real, rows, count, DType::kF32, column, columns});
   }
 
-  // The transforms spread NaN over a tile and turn Inf into NaN, so such a tile is summed directly.
-  // Its finite outputs stay, or their bits would depend on the columns that share a task.
+  // The transforms spread NaN over a tile and turn Inf into NaN, so such a tile is summed again
+  // directly. Only its outputs that are not finite are replaced. Otherwise the bits of a finite one
+  // would depend on which columns share its task.
   void repair(Index tile, Byte* const* targets) {
     const Index size = tiling_.size(), columns = task_.columns.size();
     const Index pixel_stride = plan_.chunk_depth * 4, stride = spread_stride(columns * 4);

@@ -8,15 +8,16 @@
 namespace xdnn::cpu::winograd {
 namespace {
 
-// Longer sums would come near the bound of 1e-5 on the error, and more taps would list many pixels.
+// Longer sums would come near the error bound of 1e-5. With more taps on the untransformed axes,
+// the lists of pixels would grow too long.
 constexpr Index kLongestSum = 1 << 16, kMostOtherTaps = 32;
 
-// Finding a tile's pixels, and the calls that it takes.
+// The fixed cost of a tile: finding its pixels, and calling the transforms.
 constexpr double kTileCost = 1000;
 // The weights are transformed in long runs, which makes each value cheaper.
 constexpr double kWeightCost = 0.7;
-// The products are shallower than direct sums, and a near tie should go to the more exact
-// algorithm.
+// Winograd's products have a shorter K than direct sums, so they run slower. This also gives a near
+// tie to the more exact algorithm.
 constexpr double kProductCost = 1.2;
 
 bool is_allowed(const Convolution& problem, const Microkernel& kernel) {

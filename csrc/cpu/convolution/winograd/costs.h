@@ -14,7 +14,7 @@ namespace xdnn::cpu::winograd {
 // shapes and types, and never on the number of threads.
 std::optional<Tiling> choose_tiling(const Convolution& problem, const Microkernel& kernel);
 
-// The microkernel's name, and that of the algorithm if it is chosen.
+// The microkernel's name, followed by Winograd's tile if one is chosen.
 std::string kernel_name(const Convolution& problem, const Microkernel& kernel);
 
 // A product's rows or columns, in blocks.

@@ -1,4 +1,4 @@
-// The pixels that a block of tiles reads, and their way into Winograd's points.
+// Finds the pixels that a block of tiles reads, and transforms them to Winograd's points.
 #pragma once
 
 #include "cpu/convolution/window.h"
@@ -26,8 +26,8 @@ struct PointMatrices {
   Index row_stride, point_stride, bytes;
 };
 
-// Calls `visit(other_tap, channels, k)` for each tap that has a share in `range` of the depth; `k`
-// is the place of the share in it.
+// Calls `visit(other_tap, channels, k)` for each tap that has channels within `range` of K. `k` is
+// where those channels start within the range.
 template <class Visit>
 void for_other_taps(Interval range, Index channels, Visit visit) {
   for (Index tap = range.first / channels; tap * channels < range.end; ++tap) {
@@ -46,13 +46,13 @@ class Patches {
   // Tiles are numbered through all images.
   void select(Interval tiles);
 
-  // Row t of `to` becomes `range` of the depth of the selection's tile t.
+  // Transforms `range` of K. Row t of each matrix of `to` gets the selected tile t.
   void transform(Index group, Interval range, const PointMatrices& to) const;
 
   // The columns that `to` needs beyond the range, where a tap's last vector may end.
   Index spill() const { return other_taps_ > 1 && channels_ % kMaxLanes != 0 ? kMaxLanes : 0; }
 
-  // The same values of one tile as they are, with a row for each pixel.
+  // Copies `range` of K of one tile without transforming it, with a row for each pixel.
   void copy(Index tile, Index group, Interval range, Rows to) const;
 
  private:

@@ -61,11 +61,11 @@ void Tiling::list_inputs(Index tile, Index other_tap, Index* pixels) const {
 }
 
 Index Tiling::weight_tap(Index other_tap, Index tap) const {
-  Digits others(other_tap), own(tap);
+  Digits others(other_tap), transformed(tap);
   Index index = 0, stride = 1;
   for (int i = kSpatialAxes - 1; i >= 0; stride *= phase_.axes[i--].weight_size) {
     const PhaseAxis& a = phase_.axes[i];
-    const Index coordinate = (axes_[i].transformed ? own : others).take(a.taps);
+    const Index coordinate = (axes_[i].transformed ? transformed : others).take(a.taps);
     index += (a.weight_start + coordinate * a.weight_step) * stride;
   }
   return index;

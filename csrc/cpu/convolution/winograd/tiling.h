@@ -1,8 +1,8 @@
 // How Winograd's algorithm cuts an image into tiles.
 //
 // The last one or two axes that have 3 taps are transformed. A tile is one output thick along the
-// others, whose taps are summed like channels: the depth of a sum is other taps times channels.
-// Along a dilated axis, a tile's outputs lie as far apart as the taps.
+// remaining axes. Their taps, the "other taps", are summed like channels, so K is other taps times
+// channels. Along a dilated axis, a tile's outputs lie as far apart as the taps.
 #pragma once
 
 #include "cpu/convolution/phase.h"
@@ -26,7 +26,8 @@ class Tiling {
   Index tiles_per_image() const { return axes_[0].tiles * axes_[1].tiles * axes_[2].tiles; }
   Index pixels_per_image() const;
 
-  // These write a pixel of the image for each of a tile's outputs or inputs, or kNoRow for none.
+  // These list the pixel of the image at each of a tile's outputs or inputs, or kNoRow where that
+  // lies outside the image.
   void list_outputs(Index tile, Index* pixels) const;
   void list_inputs(Index tile, Index other_tap, Index* pixels) const;
 

@@ -1,5 +1,6 @@
-// Winograd's weight gradient: for each point, a product whose depth is the tiles. Rows of A are the
-// transformed channels of x, and B is the transformed y. The sums go back to taps at the end.
+// Winograd's weight gradient. Each point has one matrix product, whose K runs over the tiles. The
+// rows of A are the transformed channels of x, and B is the transformed y. At the end, the sums are
+// transformed back to taps.
 #include <bit>
 #include <cstring>
 
@@ -17,7 +18,7 @@ constexpr Index kChunksPerSum = 16;
 
 // A block of the gradient, and the tiles that one task sums it over.
 struct Task {
-  Interval rows, columns, tiles;  // A row is another tap and a channel.
+  Interval rows, columns, tiles;  // A row is a channel at one of `other_taps`.
   Index group, first_row;
 };
 
@@ -32,16 +33,16 @@ struct Plan {
         tiles(problem.batch * tiling.tiles_per_image()),
         rows{tiling.other_taps() * problem.channels, 0},
         columns{problem.features, 0} {
-    // A block this large repays the transforms of its two operands.
-    const Index lines = tiling.rank() == 2 ? 96 : 192;
+    const Tuning& tuning = *isa.tuning;
+    const Index lines = tuning.winograd_gradient_lines[tiling.rank() - 1];
     rows.block = even_piece(rows.total, lines, kMaxLanes);
     columns.block = even_piece(columns.total, lines, kernel.columns);
-    // The parts order the sums, so they do not depend on the threads. Together they may take as
-    // much memory as the operands, and no more.
-    constexpr Index kWantedTasks = 16;
+    // The parts decide the order of additions, so their number must not depend on the threads.
+    // Their sums may take at most as much memory as the operands.
     const Index room =
         (problem.lhs.bytes() + problem.rhs.bytes()) / (problem.result.elements() * 4);
-    const Index most = smaller(smaller(kWantedTasks / tasks(), tiles / kChunkTiles), room);
+    const Index most =
+        smaller(smaller(tuning.winograd_gradient_tasks / tasks(), tiles / kChunkTiles), room);
     parts = Index(std::bit_floor(std::size_t(larger(most, 1))));
     share_out(sets * parts * problem.groups, rows, kMaxLanes, columns, kernel, threads);
   }
@@ -122,7 +123,7 @@ class Worker {
     }
   }
 
-  // Takes the sums back to taps, and adds them up over the pieces.
+  // Transforms the sums back to taps, and adds them to those of the earlier pieces of K.
   bool deliver(const Task& task, const PointMatrices& sums, Chunk piece) {
     const Index taps = tiling_.taps(), columns = task.columns.size(), stride = sums.row_stride;
     const Index channels = plan_.problem.channels;
@@ -133,12 +134,12 @@ class Worker {
     const Rows staged = {taps_.reserve(taps * stride), stride};
     Byte* const totals = whole ? nullptr : totals_.reserve(task.rows.size() * taps * stride);
     bool finite = true;
-    for_other_taps(task.rows, channels, [&](Index other, Interval own, Index m) {
+    for_other_taps(task.rows, channels, [&](Index other, Interval tap_channels, Index m) {
       Index rows[kWinogradTaps * kWinogradTaps];
       Byte* targets[kWinogradTaps * kWinogradTaps];
       for (Index tap = 0; tap < taps; ++tap)
-        rows[tap] = task.first_row + tiling_.weight_tap(other, tap) * channels + own.first;
-      for (const Index end = m + own.size(); m < end; ++m) {
+        rows[tap] = task.first_row + tiling_.weight_tap(other, tap) * channels + tap_channels.first;
+      for (const Index end = m + tap_channels.size(); m < end; ++m) {
         for (Index tap = 0; tap < taps; ++tap)
           targets[tap] = in_place ? output_.rows()[rows[tap]] + column * 4 : staged[tap];
         finite &= to_taps_(sums.points(m), columns, targets);
@@ -151,7 +152,7 @@ class Worker {
     return finite;
   }
 
-  // Leaves the new totals in both.
+  // Adds `values` to `totals`, and leaves the result in both.
   static void add_up(Byte* values, Byte* totals, Index bytes, bool first) {
     auto* sums = reinterpret_cast<float*>(values);
     for (Index i = 0; !first && i < bytes / 4; ++i) sums[i] += reinterpret_cast<float*>(totals)[i];

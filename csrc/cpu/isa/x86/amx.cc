@@ -30,7 +30,7 @@ struct TileUnit {
                  : "memory");
   }
 
-  // A load that leaves the first-level cache to others.
+  // A load with the hint that the data need not stay in the first-level cache.
   template <int Register>
   static XDNN_INLINE void stream(const Byte* from, Index stride) {
     asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(Register)

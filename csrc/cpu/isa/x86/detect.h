@@ -1,4 +1,4 @@
-// Which of x86's extensions this processor has. On other architectures it has none.
+// Which of x86's extensions this CPU has. On other architectures it has none.
 #pragma once
 
 #ifdef __x86_64__

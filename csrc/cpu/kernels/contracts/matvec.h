@@ -20,8 +20,8 @@ struct Matvec {
   bool integers;
 };
 
-// A faster kernel for integers. It returns false unless x fits int8. The rows of the sums are
-// padded to kMaxVectorBytes columns.
+// A faster kernel for integers. If some value of x does not fit int8, it does nothing and returns
+// false. The rows of the sums are padded to kMaxVectorBytes columns.
 using ByteMatvec = bool(const Matvec&);
 
 }  // namespace xdnn::cpu

@@ -9,7 +9,8 @@ namespace xdnn::cpu {
 // No microkernel has more rows in a tile.
 inline constexpr int kMaxTileRows = 32;
 
-// One term of a tile's sum: `depth` values from each row of A, times as many rows of B.
+// One stretch of a tile's K: `depth` values of each row of A, from offset `a`, times as many rows
+// of B, from offset `b`.
 struct Block {
   Index a, b, depth;
 };
@@ -23,11 +24,12 @@ struct Block {
 //
 // A depthwise kernel computes C[m, n] (+)= sum over blocks of A[m][block.a + n] * B[block.b + n].
 //
-// The grouped kernels serve groups of `depth_step` channels and features, a power of two that fits
-// a vector. With r below that, and sums over the blocks, which have that depth or 1:
+// The grouped kernels serve groups of G = `depth_step` channels and features, where G is a power of
+// two that fits a vector. Column n then shares its group with the columns `n ^ r`, for r below G.
+// Summed over the blocks, whose depth is G for the first form and 1 for the second:
 //   kGrouped:         C[m, n ^ r] (+)= A[m][block.a + n] * B[block.b + r, n], summed over r too
 //   kGroupedGradient: C[m][r, n] (+)= A[m][block.a + n] * B[block.b + (n ^ r)]
-// There, C[m] is laid out like the other's B: in panels of one vector.
+// The gradient's C[m] has the layout of kGrouped's B: panels that are one vector wide.
 struct Tile {
   const Byte* const* a;
   Index a_run_stride;
@@ -46,8 +48,8 @@ struct Tile {
 };
 
 enum class Form {
-  kOuter,      // Vectors run along the columns.
-  kDot,        // Vectors run along the depth: for a handful of columns.
+  kOuter,      // Vectors run along N.
+  kDot,        // Vectors run along K: for a handful of columns.
   kDepthwise,  // Each column has its own A.
   kGrouped,    // Each column reads the A of its neighbours in a vector.
   kGroupedGradient,

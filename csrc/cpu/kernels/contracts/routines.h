@@ -7,7 +7,7 @@
 
 namespace xdnn::cpu {
 
-// B's columns are gathered in pieces of this size.
+// A weight gradient gathers the columns of B in granules of this size.
 inline constexpr Index kGranuleBytes = 32;
 
 // Builds one panel whose row k is the granules at `source + pixels[k] + granules[...]`. Rows from
@@ -24,12 +24,14 @@ struct PanelGather {
 // What an instruction set has besides its microkernels.
 struct Routines {
   Index vector_bytes;
-  // From contiguous rows. Between int8 and uint8 the values move by 128, and `zero` is ignored.
+  // Converts contiguous rows to `type`, less their zero points. Between int8 and uint8 it only
+  // moves the values by 128, and ignores `zero`.
   void (*convert)(Rows to, DType type, const Matrix& from, Index rows, Index columns);
-  // Words of any size; 4 bytes is the fast one.
+  // Transposes a matrix of words of any size. 4 bytes is the fast one.
   void (*transpose)(Rows to, const Byte* from, Index stride, Index rows, Index columns,
                     Index word_bytes);
-  // Rows of 1- or 2-byte values into rows of 4-byte words; missing rows count as zero.
+  // Interleaves 4 rows of bytes, or 2 rows of 16-bit values, into each row of 4-byte words. Rows
+  // past the end count as zero.
   void (*interleave)(Rows to, const Byte* from, Index stride, Index rows, Index columns,
                      Index value_bytes);
   void (*gather_panel)(const PanelGather&);

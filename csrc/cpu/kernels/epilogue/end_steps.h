@@ -35,8 +35,8 @@ template <class Real>
 XDNN_INLINE Vector<Real> operand_values(const StepOperand& operand, Index column, Index count) {
   if (operand.type != Patch<Real>::kType || count < kLanes<Real>)
     return converted_values<Real>(operand, column, count);
-  const auto* own = reinterpret_cast<const Real*>(operand.data);
-  return operand.column_stride ? load<Vector<Real>>(own + column) : splat(*own);
+  const auto* values = reinterpret_cast<const Real*>(operand.data);
+  return operand.column_stride ? load<Vector<Real>>(values + column) : splat(*values);
 }
 
 // Takes the patch through `ends` to the rows `targets`.
@@ -137,7 +137,7 @@ template <DType Type, Streamed kSteps>
   }
 }
 
-// Returns whether the result's type and the steps are such that this could be done.
+// Runs `stream_rows` if the result's type and the steps allow it, and returns whether it did.
 inline bool stream(Rows to, DType type, const Sums& sums, const EndSteps& ends) {
   if (!is_float(type) || type == DType::kF64 || !ends.is_light()) return false;
   const bool has_leading = !ends.LeadingSteps::is_empty(), has_all = !ends.at_most_shifts();

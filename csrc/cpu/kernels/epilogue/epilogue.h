@@ -84,15 +84,15 @@ void finish_patches(const Epilogue& epilogue, const Sums& sums) {
       patch.first_row = row;
       patch.row_count = smaller(sums.row_count - row, kPatchRows);
       patch.result_rows = sums.result_rows + row;
-      Byte* own[kPatchRows];
+      Byte* patch_rows[kPatchRows];
       for (Index m = 0; m < patch.row_count; ++m) {
-        own[m] = sums.rows[row + m] + n * sizeof(Real);
-        patch.rows[m] = reinterpret_cast<Real*>(own[m]);
+        patch_rows[m] = sums.rows[row + m] + n * sizeof(Real);
+        patch.rows[m] = reinterpret_cast<Real*>(patch_rows[m]);
       }
       if (epilogue.accumulator.data)
         store_patch(epilogue.accumulator, epilogue.accumulator_type, patch, plain);
       if (!one_pass) {
-        if (has_head) sweep<Real, Patch<Real>::kType>(own, patch, head);
+        if (has_head) sweep<Real, Patch<Real>::kType>(patch_rows, patch, head);
         apply_steps(first, end, patch);
       }
       store_patch(epilogue.result, epilogue.result_type, patch, tail);

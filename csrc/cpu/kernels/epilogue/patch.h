@@ -14,7 +14,7 @@ struct Patch {
   Real* rows[kPatchRows];
   const Index* result_rows;
   Index row_count, column, columns, padded_columns;
-  Index first_row, first_column;  // Among the sums.
+  Index first_row, first_column;  // Where the patch starts within its `Sums`.
 };
 
 // An operand's values over a patch. Whole vectors can be read from `rows[m] + n * step`.
@@ -40,42 +40,42 @@ struct PatchOperand {
     for (Index m = 0; m < (same_in_all_rows ? 1 : patch.row_count); ++m) {
       const Index offset = operand.row_offset(patch.result_rows[m]) + patch.column * step;
       const Byte* source = operand.data + offset * size;
-      Real* own = storage + m * patch.padded_columns;
+      Real* stored = storage + m * patch.padded_columns;
       if (in_place) {
         rows[m] = reinterpret_cast<const Real*>(source);
       } else if (source == previous) {
         rows[m] = rows[m - 1];
       } else if (!step && operand.type == patch.kType) {
-        store(own, splat(load<Real>(source)));
-        rows[m] = own;
+        store(stored, splat(load<Real>(source)));
+        rows[m] = stored;
       } else {
         const Matrix values = {source, operand.type, 0, 1};
-        if (step) store(own + patch.padded_columns - kLanes<Real>, Vector<Real>{});
-        convert({reinterpret_cast<Byte*>(own), 0}, patch.kType, values, 1,
+        if (step) store(stored + patch.padded_columns - kLanes<Real>, Vector<Real>{});
+        convert({reinterpret_cast<Byte*>(stored), 0}, patch.kType, values, 1,
                 step ? patch.columns : 1);
-        if (!step) store(own, splat(*own));
-        rows[m] = own;
+        if (!step) store(stored, splat(*stored));
+        rows[m] = stored;
       }
       previous = source;
     }
   }
 
-  // From values, scale and zero point. `scratch` is overwritten.
+  // Computes (values - zero point) * scale from the three `parts`. `scratch` is overwritten.
   void dequantize(const StepOperand* parts, const Patch<Real>& patch, PatchOperand& scratch) {
     const auto combine = [&](const StepOperand& part, auto formula) {
       scratch.fetch(part, patch);
       for (Index m = 0; m < patch.row_count; ++m) {
-        Real* own = storage + m * patch.padded_columns;
+        Real* stored = storage + m * patch.padded_columns;
         for (Index n = 0; n < patch.columns; n += kLanes<Real>) {
-          store(own + n, formula(own + n, scratch.at(m, n)));
+          store(stored + n, formula(stored + n, scratch.at(m, n)));
         }
-        rows[m] = own;
+        rows[m] = stored;
       }
     };
     using V = Vector<Real>;
     combine(parts[0], [](const Real*, V values) { return values; });
-    combine(parts[2], [](const Real* own, V zero) { return load<V>(own) - zero; });
-    combine(parts[1], [](const Real* own, V scale) { return load<V>(own) * scale; });
+    combine(parts[2], [](const Real* stored, V zero) { return load<V>(stored) - zero; });
+    combine(parts[1], [](const Real* stored, V scale) { return load<V>(stored) * scale; });
     step = 1;
     same_in_all_rows = false;
   }

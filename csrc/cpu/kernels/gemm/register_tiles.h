@@ -6,8 +6,9 @@
 namespace xdnn::cpu {
 namespace {
 
-// An arithmetic names its types, and says how one word of A, in every lane, and a vector of B's
-// words add to a vector of sums. A word holds `kPack` values along the depth.
+// An `Arithmetic` names the operands' types, and defines the multiply-add: one word of A, repeated
+// in every lane, times a vector of B's words, added to a vector of sums. A word holds `kPack`
+// values along K.
 template <class Real, DType Type>
 struct FloatArithmetic {
   using Word = Real;

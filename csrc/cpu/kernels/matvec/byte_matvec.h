@@ -1,5 +1,6 @@
-// integer_matvec.h where one instruction multiplies four unsigned bytes by four signed ones. The
-// weights are made the unsigned ones, since the correction for that needs only the sums of x.
+// The integer matrix-vector kernel for CPUs with an instruction that multiplies four unsigned bytes
+// by four signed ones. The weights are shifted to be the unsigned ones, because the correction for
+// that shift needs only the sum of each row of x.
 #pragma once
 
 #include "cpu/kernels/matvec/integer_matvec.h"
@@ -17,24 +18,25 @@ XDNN_INLINE void transpose_whole_quads(Words (&v)[4]) {
 }
 
 // Puts the sums in the order that `add_byte_rows` works in, or back.
-inline void swap_order(const Matvec& m) {
-  for (Index row = 0; row < m.rows; ++row) {
-    for (Index n = 0; n < m.columns; n += kVectorBytes) {
+inline void swap_order(const Matvec& product) {
+  for (Index row = 0; row < product.rows; ++row) {
+    for (Index n = 0; n < product.columns; n += kVectorBytes) {
       Words v[4];
-      std::memcpy(v, m.sums[row] + 4 * n, sizeof v);
+      std::memcpy(v, product.sums[row] + 4 * n, sizeof v);
       transpose_whole_quads(v);
-      std::memcpy(m.sums[row] + 4 * n, v, sizeof v);
+      std::memcpy(product.sums[row] + 4 * n, v, sizeof v);
     }
   }
 }
 
-// For contiguous rows of w: adds 4 * Quads of them to the sums. Beyond the depth, x is zero.
+// For contiguous rows of w: adds 4 * Quads of them to the sums. Beyond K, x is zero.
 template <class Arithmetic, int Quads>
-[[gnu::flatten, gnu::noinline]] void add_byte_rows(const Matvec m, Rows x, Index k, Words sign) {
+[[gnu::flatten, gnu::noinline]] void add_byte_rows(const Matvec product, Rows x, Index k,
+                                                   Words sign) {
   using Bytes = Vector<std::uint8_t>;
-  const Index stride = m.w.row_stride, last = (m.depth - 1 - k) * stride;
-  for_vectors<kVectorBytes>(m.columns, [&](Index first, auto count) {
-    const Byte* w = m.w.at(k, first).data;
+  const Index stride = product.w.row_stride, last = (product.depth - 1 - k) * stride;
+  for_vectors<kVectorBytes>(product.columns, [&](Index first, auto count) {
+    const Byte* w = product.w.at(k, first).data;
     const auto row = [&](int i) {
       const Byte* source = w + smaller(i * stride, last);
       prefetch_ahead(source, 4 * Quads * stride);
@@ -51,10 +53,10 @@ template <class Arithmetic, int Quads>
       weights[q][2] = Words(zip<false, 8>(high_ab, high_cd));
       weights[q][3] = Words(zip<true, 8>(high_ab, high_cd));
     }
-    for (Index i = 0; i < m.rows; ++i) {
+    for (Index i = 0; i < product.rows; ++i) {
       XDNN_UNROLL
       for (int n = 0; n < 4; ++n) {
-        Byte* target = m.sums[i] + 4 * first + n * kVectorBytes;
+        Byte* target = product.sums[i] + 4 * first + n * kVectorBytes;
         Words sum = load<Words>(target);
         XDNN_UNROLL
         for (int q = 0; q < Quads; ++q) {
@@ -68,46 +70,48 @@ template <class Arithmetic, int Quads>
 }
 
 template <class Arithmetic, int RowCount>
-[[gnu::flatten, gnu::noinline]] void add_byte_dots(const Matvec m, Index column, Words sign) {
-  add_dots<Arithmetic, RowCount>(m, column, [&](const Byte* from, Index count) {
+[[gnu::flatten, gnu::noinline]] void add_byte_dots(const Matvec product, Index column, Words sign) {
+  add_dots<Arithmetic, RowCount>(product, column, [&](const Byte* from, Index count) {
     return load_first<Words>(from, count) ^ sign;
   });
 }
 
 template <class Arithmetic>
-bool byte_matvec(const Matvec& m) {
+bool byte_matvec(const Matvec& product) {
   alignas(kVectorBytes) std::int8_t bytes[kByteMatvecRows][kMatvecDepth];
-  bool fits = m.rows <= kByteMatvecRows;
-  for (Index row = 0; fits && row < m.rows; ++row) {
+  bool fits = product.rows <= kByteMatvecRows;
+  for (Index row = 0; fits && row < product.rows; ++row) {
     std::int16_t beyond = 0;
-    for (Index k = 0; k < m.depth; ++k) {
-      const auto value = load<std::int16_t>(m.x[row] + 2 * k);
+    for (Index k = 0; k < product.depth; ++k) {
+      const auto value = load<std::int16_t>(product.x[row] + 2 * k);
       bytes[row][k] = std::int8_t(value);
       beyond |= value ^ std::int8_t(value);
     }
-    std::memset(bytes[row] + m.depth, 0, round_up(m.depth, kVectorBytes) - m.depth);
+    std::memset(bytes[row] + product.depth, 0,
+                round_up(product.depth, kVectorBytes) - product.depth);
     fits = beyond == 0;
   }
   if (!fits) return false;
 
   const Rows x = {reinterpret_cast<Byte*>(bytes), kMatvecDepth};
-  const std::uint32_t shift = m.w.type == DType::kI8 ? 128 : 0;
+  const std::uint32_t shift = product.w.type == DType::kI8 ? 128 : 0;
   const Words sign = splat(shift * 0x01010101);
-  if (m.w.column_stride == 1) {
-    swap_order(m);
-    for (Index k = 0; k < m.depth; k += 16) add_byte_rows<Arithmetic, 4>(m, x, k, sign);
-    swap_order(m);
+  if (product.w.column_stride == 1) {
+    swap_order(product);
+    for (Index k = 0; k < product.depth; k += 16) add_byte_rows<Arithmetic, 4>(product, x, k, sign);
+    swap_order(product);
   } else {
-    for (Index n = 0; n < m.columns; n += 4) {
-      for (Index row = 0; row < m.rows; row += kMatvecRows) {
-        Matvec part = m;
-        part.x = {x[row], x.stride}, part.sums.data = m.sums[row];
-        with_constant<kMatvecRows>(
-            m.rows - row, [&](auto rows) { add_byte_dots<Arithmetic, rows()>(part, n, sign); });
+    for (Index n = 0; n < product.columns; n += 4) {
+      for (Index row = 0; row < product.rows; row += kMatvecRows) {
+        Matvec part = product;
+        part.x = {x[row], x.stride}, part.sums.data = product.sums[row];
+        with_constant<kMatvecRows>(product.rows - row, [&](auto rows) {
+          add_byte_dots<Arithmetic, rows()>(part, n, sign);
+        });
       }
     }
   }
-  subtract_zero_points(m, shift);
+  subtract_zero_points(product, shift);
   return true;
 }
 

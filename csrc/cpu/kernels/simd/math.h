@@ -59,7 +59,8 @@ struct Math<float> {
   static XDNN_INLINE Value exp(Value x) {
     Ints n;
     const Value mantissa = 1 + reduce(clamp(x, -104, 89), n);
-    // In two factors, so that the result overflows and underflows where it should.
+    // 2^n is applied as two factors, so that the result overflows and underflows exactly where it
+    // should.
     return mantissa * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
   }
 
@@ -71,7 +72,8 @@ struct Math<float> {
   }
 
   static XDNN_INLINE Value log(Value x) {
-    // x = 2^n m with m around 1, and ln m = 2 atanh(s). Only a normal number's bits show n.
+    // x = 2^n m with m around 1, and ln m = 2 atanh(s). n is read from the exponent bits, so a
+    // subnormal x is scaled up first.
     const Ints tiny = x < 0x1p-126f;
     const Words bits = Words(tiny ? x * 0x1p23f : x);
     const Ints n = Ints(bits - Words(splat(0.70710678f))) >> 23;
@@ -84,7 +86,7 @@ struct Math<float> {
     return ((x > 0) & (x < kInfinity)) ? finite : special;
   }
 
-  // For x from 0 to 1. The second term restores what the sum lost.
+  // For x from 0 to 1. The second term corrects for the rounding of 1 + x.
   static XDNN_INLINE Value log1p(Value x) {
     const Value sum = 1 + x;
     return log(sum) + (x - (sum - 1)) / sum;

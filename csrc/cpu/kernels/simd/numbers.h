@@ -40,9 +40,9 @@ XDNN_INLINE Halves to_bf16(Floats v) {
 // Half to even.
 template <class Real, class V = Vector<Real>>
 XDNN_INLINE V round_to_integer(V v) {
-  const V unit = splat<Real>(sizeof(Real) == 4 ? 0x1p23 : 0x1p52);
-  const V shift = v < 0 ? -unit : unit;
-  return ((v < unit) & (v > -unit)) ? (v + shift) - shift : v;
+  const V all_integers = splat<Real>(sizeof(Real) == 4 ? 0x1p23 : 0x1p52);
+  const V shift = v < 0 ? -all_integers : all_integers;
+  return ((v < all_integers) & (v > -all_integers)) ? (v + shift) - shift : v;
 }
 
 template <DType Type>

@@ -1,9 +1,12 @@
 // A convolution with few channels, rearranged to fill the tensor cores' 16 by 16 products.
 //
-// Neighbouring groups join in a unit: one dense convolution, whose weights are zero between groups.
+// Neighbouring groups are joined into a supergroup: one dense convolution, whose weights are zero
+// between different groups.
+//
 // An x with very few channels is folded: each block of `stride` pixels becomes one pixel with all
-// their channels, which leaves a convolution of stride 1 with fewer taps. If y has very few too,
-// both fold further along the last axis, in a weight gradient or under fast_math.
+// their channels, which leaves a convolution of stride 1 with fewer taps. Each of the original
+// pixels is a "place" in the folded one. If y has very few channels too, both fold further along
+// the last axis, in a weight gradient or under fast_math.
 #pragma once
 
 #include <optional>
@@ -15,7 +18,7 @@
 namespace xdnn::cuda {
 
 // Position p of a folded array holds positions `p * factor - shift + r`, for each r below `factor`.
-// Its channels are `[r..., channel]`, with zeros up to a whole chunk. So without factors, folding
+// Its channels are `[r..., channel]`, with zeros up to a whole vector. So without factors, folding
 // only aligns pixels.
 struct Folding {
   Divisor32 size[kSpatialAxes], folded_size[kSpatialAxes], factor[kSpatialAxes];
@@ -33,21 +36,23 @@ struct Folding {
            folded_channels;
   }
 
-  // The array itself, or a folded copy in scratch memory.
+  // The array itself, or a folded copy in the workspace.
   Images read(const Array& array, Stream& stream) const;
 
   // Finishes the problem's result from its folded sums, which have the result's type or are f32.
   void unfold(const Convolution& problem, const Array& sums, Stream& stream) const;
 };
 
-struct Units {
-  int count, channels, features;  // Each has multiples of 16.
+struct Supergroups {
+  int count, channels, features;  // Channels and features are multiples of 16.
   int groups_each, groups;
   Divisor32 place_channels, place_features;  // Of one pixel before folding.
   Divisor32 group_channels, group_features;
   Divisor32 factor[kSpatialAxes], kernel[kSpatialAxes];  // Of x, and of the folded convolution.
   int plain_kernel[kSpatialAxes];
-  int copies, copy_step;  // The factor of y: each of its places has the weights, so many taps on.
+  // y is folded by `copies`. Each of its places has a copy of the weights, shifted by `copy_step`
+  // taps from the one before.
+  int copies, copy_step;
 
   XDNN_INLINE int taps() const { return kernel[0].value * kernel[1].value * kernel[2].value; }
 
@@ -56,14 +61,15 @@ struct Units {
     int copy;
   };
 
-  // From the lowest digit up, `channel` is a channel, a group and a place in the folded pixel, and
-  // `feature` is a feature, a group and a copy.
-  XDNN_DEVICE Weight weight(int unit, int tap, int channel, int feature) const {
+  // Finds the weight at a tap of the folded convolution. `channel` counts through the channels of a
+  // group, then the groups, then the places of x. `feature` counts through the features of a group,
+  // then the groups, then the copies.
+  XDNN_DEVICE Weight weight(int supergroup, int tap, int channel, int feature) const {
     int place = channel, copy = feature;
-    int group = place_channels.take(place), own_feature = place_features.take(copy);
+    int group = place_channels.take(place), place_feature = place_features.take(copy);
     int index = group_channels.take(group), stride = group_channels.value;
-    bool real = group == group_features.quotient(own_feature) &&
-                unit * groups_each + group < groups && copy < copies;
+    bool real = group == group_features.quotient(place_feature) &&
+                supergroup * groups_each + group < groups && copy < copies;
 #pragma unroll
     for (int i = kSpatialAxes - 1; i >= 0; stride *= plain_kernel[i--]) {
       const int plain_tap = kernel[i].take(tap) * factor[i].value + factor[i].take(place) -
@@ -71,23 +77,24 @@ struct Units {
       real &= unsigned(plain_tap) < unsigned(plain_kernel[i]);
       index += plain_tap * stride;
     }
-    index = (index * groups + unit * groups_each) * group_features.value + own_feature;
+    index = (index * groups + supergroup * groups_each) * group_features.value + place_feature;
     return {real && place == 0 && tap == 0 ? index : -1, copy};
   }
 };
 
 struct Arrangement {
-  Units units;
+  Supergroups supergroups;
   Folding x, y;
-  Tiling tiling;  // Of the folded convolution.
+  OutputTiling tiling;  // Of the folded convolution.
 };
 
-// Nothing if a unit would have more channels than a tile can hold, or if f32 must not become TF32.
+// Nothing if a supergroup would have more channels than a tile can hold, or if f32 must not become
+// TF32.
 std::optional<Arrangement> arrange(const Convolution& problem);
 
-// How many neighbouring units a block takes, so that it reads whole lines of the cache.
-inline Index units_per_block(const Units& units, Index unit_bytes) {
-  return even_piece(units.count, 128 / unit_bytes);
+// How many neighbouring supergroups a block takes, so that it reads whole lines of the cache.
+inline Index supergroups_per_block(const Supergroups& supergroups, Index supergroup_bytes) {
+  return even_piece(supergroups.count, 128 / supergroup_bytes);
 }
 
 }  // namespace xdnn::cuda

@@ -1,9 +1,9 @@
-#include "sycl/onednn/form.h"
+#include "sycl/onednn/geometry.h"
 
 #include <algorithm>
 #include <span>
 
-namespace xdnn::xpu::onednn {
+namespace xdnn::sycl_backend::onednn {
 namespace {
 
 constexpr std::size_t kMaxRank = 12;
@@ -92,9 +92,9 @@ Layout matrices(std::vector<Label> labels, Label rows, Label columns, Index Labe
 
 }  // namespace
 
-std::variant<Form, Obstacle> form_of(const Convolution& problem) {
+std::variant<Geometry, Obstacle> geometry_of(const Convolution& problem) {
   if (const Obstacle obstacle = size_obstacle(problem)) return obstacle;
-  // Outer axes along which only the activations vary continue their batch.
+  // An outer axis along which only the activations vary is merged into the batch.
   Index images = problem.batch;
   for (int axis = 0; axis < problem.outer_rank; ++axis) {
     const Index size = problem.result.shape[axis];
@@ -104,7 +104,7 @@ std::variant<Form, Obstacle> form_of(const Convolution& problem) {
     images *= size;
   }
 
-  Form form;
+  Geometry geometry;
   std::span<const SpatialAxis> axes = problem.axes;
   while (axes.size() > 1 && axes[0].input * axes[0].kernel * axes[0].output == 1 &&
          axes[0].padding == 0)
@@ -114,34 +114,37 @@ std::variant<Form, Obstacle> form_of(const Convolution& problem) {
     const Index extent = (axis.kernel - 1) * axis.dilation + 1, low = axis.padding;
     const Index high = (axis.output - 1) * axis.stride + extent - axis.input - low;
     if (low < 0 || high <= -axis.stride) return "no negative padding";
-    // Some of its kernels copy the input with its padding, and step through that copy.
+    // Some of oneDNN's kernels copy the input with its padding written out, so a huge padding or
+    // stride would take huge memory.
     if (larger(low, high) >= smaller(extent, 4 * axis.input + 64) ||
         axis.stride > 4 * axis.input + 64)
       return "no bounds on the cost of so much padding or so long a stride";
     input.push_back(axis.input), taps.push_back(axis.kernel), output.push_back(axis.output);
-    form.stride.push_back(axis.stride), form.gap.push_back(extent > 1 ? axis.dilation - 1 : 0);
-    form.low.push_back(low), form.high.push_back(larger(high, 0));
+    geometry.stride.push_back(axis.stride),
+        geometry.gap.push_back(extent > 1 ? axis.dilation - 1 : 0);
+    geometry.low.push_back(low), geometry.high.push_back(larger(high, 0));
   }
 
   const Layout x = activations(images, problem.groups * problem.channels, input);
   const Layout y = activations(images, problem.groups * problem.features, output);
   const Layout w = weights(problem, taps);
-  const auto assign = [&](Form::Kind kind, Layout lhs, Layout rhs, Layout result, Index depth) {
-    form.kind = kind, form.lhs = lhs, form.rhs = rhs, form.result = result, form.depth = depth;
-    form.column_axis = 1;
-    return form;
+  const auto assign = [&](Geometry::Kind kind, Layout lhs, Layout rhs, Layout result, Index depth) {
+    geometry.kind = kind, geometry.lhs = lhs, geometry.rhs = rhs, geometry.result = result,
+    geometry.depth = depth;
+    geometry.column_axis = 1;
+    return geometry;
   };
   const Index per_group = problem.rhs.elements() / problem.groups;
   if (problem.pass == Pass::kForward)
-    return assign(Form::kConvolution, x, w, y, per_group / problem.features);
+    return assign(Geometry::kConvolution, x, w, y, per_group / problem.features);
   if (problem.pass == Pass::kData)
-    return assign(Form::kDeconvolution, y, w, x, per_group / problem.channels);
-  return assign(Form::kWeightGradient, x, y, w, per_group / problem.features);
+    return assign(Geometry::kDeconvolution, y, w, x, per_group / problem.channels);
+  return assign(Geometry::kWeightGradient, x, y, w, per_group / problem.features);
 }
 
-std::variant<Form, Obstacle> form_of(const Matmul& problem) {
+std::variant<Geometry, Obstacle> geometry_of(const Matmul& problem) {
   if (const Obstacle obstacle = size_obstacle(problem)) return obstacle;
-  Form form;
+  Geometry geometry;
   std::vector<Label> batch = joined_labels(problem);
   Label depth, columns, rows;
   if (!batch.empty() && !batch.back().result) depth = take(batch, batch.end() - 1);
@@ -150,8 +153,8 @@ std::variant<Form, Obstacle> form_of(const Matmul& problem) {
     if (!columns.result) return "one summed axis";
     if (columns.source && columns.weights) return "no batch axis after the columns";
   }
-  form.swapped = columns.source != 0;
-  if (form.swapped) {
+  geometry.swapped = columns.source != 0;
+  if (geometry.swapped) {
     for (Label& label : batch) std::swap(label.source, label.weights);
     for (Label* label : {&depth, &columns}) std::swap(label->source, label->weights);
   }
@@ -161,14 +164,14 @@ std::variant<Form, Obstacle> form_of(const Matmul& problem) {
     rows = take(batch, longest);
   if (batch.size() + 2 > kMaxRank) return "at most 12 axes";
 
-  form.lhs = matrices(batch, rows, depth, &Label::source);
-  form.rhs = matrices(batch, depth, columns, &Label::weights);
-  form.result = matrices(batch, rows, columns, &Label::result);
-  if (form.swapped) std::swap(form.lhs, form.rhs);
-  form.depth = depth.size;
-  if (std::ranges::is_sorted(form.result.strides, std::greater{}))
-    form.column_axis = int(batch.size()) + 1;
-  return form;
+  geometry.lhs = matrices(batch, rows, depth, &Label::source);
+  geometry.rhs = matrices(batch, depth, columns, &Label::weights);
+  geometry.result = matrices(batch, rows, columns, &Label::result);
+  if (geometry.swapped) std::swap(geometry.lhs, geometry.rhs);
+  geometry.depth = depth.size;
+  if (std::ranges::is_sorted(geometry.result.strides, std::greater{}))
+    geometry.column_axis = int(batch.size()) + 1;
+  return geometry;
 }
 
-}  // namespace xdnn::xpu::onednn
+}  // namespace xdnn::sycl_backend::onednn

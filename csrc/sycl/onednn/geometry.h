@@ -1,11 +1,11 @@
-// A problem's shapes in oneDNN's terms, or why it has none.
+// A problem's shapes in oneDNN's terms, or the reason why oneDNN cannot take them.
 #pragma once
 
 #include <compare>
 
 #include "sycl/library.h"
 
-namespace xdnn::xpu::onednn {
+namespace xdnn::sycl_backend::onednn {
 
 using Dims = std::vector<Index>;
 
@@ -15,12 +15,12 @@ struct Layout {
   auto operator<=>(const Layout&) const = default;
 };
 
-struct Form {
+struct Geometry {
   enum Kind { kMatmul, kConvolution, kDeconvolution, kWeightGradient };
 
   Kind kind = kMatmul;
   Layout lhs, rhs, result;
-  // Matmul only: lhs has the result's columns, so it plays the weights.
+  // For a matmul: lhs has the result's columns, so oneDNN gets it as the weights.
   bool swapped = false;
   // For each spatial axis. `gap` is the dilation less one.
   Dims stride, gap, low, high;
@@ -28,13 +28,13 @@ struct Form {
   // The axis of `result` that is the problem's last, or -1 if post-ops could not index operands.
   int column_axis = -1;
 
-  auto operator<=>(const Form&) const = default;
+  auto operator<=>(const Geometry&) const = default;
 };
 
-// Completes "oneDNN has ...".
+// Why oneDNN cannot run a problem, as the end of a sentence that starts "oneDNN has".
 using Obstacle = const char*;
 
-std::variant<Form, Obstacle> form_of(const Convolution& problem);
-std::variant<Form, Obstacle> form_of(const Matmul& problem);
+std::variant<Geometry, Obstacle> geometry_of(const Convolution& problem);
+std::variant<Geometry, Obstacle> geometry_of(const Matmul& problem);
 
-}  // namespace xdnn::xpu::onednn
+}  // namespace xdnn::sycl_backend::onednn

@@ -1,4 +1,4 @@
-#include "cuda/narrow/units.h"
+#include "cuda/narrow/supergroups.h"
 
 #include <numeric>
 #include <utility>
@@ -8,14 +8,15 @@
 namespace xdnn::cuda {
 namespace {
 
-// A thread writes one chunk. A block stays within one image, where an index has 32 bits.
+// A thread writes one vector. A block stays within one image, where an index has 32 bits.
 template <class T>
 struct Fold {
-  static constexpr int kThreads = 256, kCount = kChunkBytes / sizeof(T);
+  static constexpr int kThreads = 256, kCount = kVectorBytes / sizeof(T);
   Folding folding;
   const T* source;
   Pack<T, kCount>* target;
-  Divisor32 chunks, blocks, run;  // `run`: what the last axis adds to a pixel lies together.
+  // `run` counts the values of a folded pixel that are contiguous in the source.
+  Divisor32 vectors, blocks, run;
   int tasks;
 
   XDNN_DEVICE void operator()(Item item) const {
@@ -25,7 +26,7 @@ struct Fold {
     const auto& [size, folded_size, factor, shift, channels, folded_channels, images] = folding;
     const unsigned width = size[2].value * channels.value;
     const T* const first = source + Index{image} * (size[0].value * size[1].value * width);
-    int pixel = task, line = chunks.take(pixel) * kCount;
+    int pixel = task, line = vectors.take(pixel) * kCount;
     Pack<T, kCount> values;
     if (folding.has_factors()) {
       int element = run.take(line);
@@ -42,9 +43,10 @@ struct Fold {
         if (++element == run.value) element = 0, ++line;
       }
     } else {
-      const T* const own = first + pixel * channels.value + line;
+      const T* const channel_values = first + pixel * channels.value + line;
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) values[i] = line + i < channels.value ? own[i] : T{};
+      for (int i = 0; i < kCount; ++i)
+        values[i] = line + i < channels.value ? channel_values[i] : T{};
     }
     target[Index{image} * tasks + task] = values;
   }
@@ -68,7 +70,7 @@ struct Unfold {
     const auto& [size, folded_size, factor, shift, channels, folded_channels, images] = folding;
     const int column = 4 * quads.take(pixel), count = min(4, channels.value - column);
     const Index row = Index{image} * (size[0].value * size[1].value * size[2].value) + pixel;
-    const T* own = sums + row * folded_channels + column;
+    const T* pixel_sums = sums + row * folded_channels + column;
     if (folding.has_factors()) {
       int offset = column, place_stride = channels.value, stride = folded_channels;
 #pragma unroll
@@ -78,12 +80,12 @@ struct Unfold {
         offset += position * stride;
         place_stride *= factor[i].value, stride *= folded_size[i].value;
       }
-      own = sums + Index{image} * stride + offset;
+      pixel_sums = sums + Index{image} * stride + offset;
     }
     Float4 v = {};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if (i < count) v[i] = widen(own[i]);
+      if (i < count) v[i] = widen(pixel_sums[i]);
     }
     if (!is_finite((v[0] + v[1]) + (v[2] + v[3]))) {
 #pragma unroll 1
@@ -114,7 +116,7 @@ Folding make_folding(const Convolution& problem, bool is_x, Shape factors) {
   }
   folding.channels = problem.groups * (is_x ? problem.channels : problem.features);
   folding.folded_channels = int(
-      round_up(volume(factors) * folding.channels.value, kChunkBytes / size_of(problem.lhs.type)));
+      round_up(volume(factors) * folding.channels.value, kVectorBytes / size_of(problem.lhs.type)));
   folding.images = problem.batch;
   return folding;
 }
@@ -132,7 +134,8 @@ std::pair<Shape, Index> choose_factors(const Convolution& problem) {
   if (!folds || volume(factors) * channels > kMostFoldedChannels) return {{1, 1, 1}, 1};
   const SpatialAxis& last = problem.axes.back();
   const Index widest = larger(volume(factors) * channels, problem.groups * problem.features);
-  // Each place of a folded y meets the taps in another order, so equal windows give unequal bits.
+  // Each place of a folded y adds the taps in a different order, so equal windows would give
+  // results that differ in their last bits.
   const bool folds_y = last.dilation == 1 && (problem.fast_math || problem.pass == Pass::kWeights);
   Index copies = folds_y ? smaller(larger(kFragment / widest, 1), last.output) : 1;
   // Zeros past the end of y would spread a NaN of x to other taps of a weight gradient.
@@ -145,12 +148,13 @@ std::pair<Shape, Index> choose_factors(const Convolution& problem) {
 
 Images Folding::read(const Array& array, Stream& stream) const {
   if (is_identity()) return {array.data, folded_channels, array.type};
-  const Index bytes = folded_elements() * size_of(array.type), tasks = bytes / kChunkBytes / images;
-  const Images copy(stream.scratch<Byte>(bytes), folded_channels, array.type);
+  const Index bytes = folded_elements() * size_of(array.type),
+              tasks = bytes / kVectorBytes / images;
+  const Images copy(stream.workspace<Byte>(bytes), folded_channels, array.type);
   const auto launch = [&]<class T>(T) {
     const Index blocks = ceil_div(tasks, Fold<T>::kThreads);
     auto* target = reinterpret_cast<Pack<T, Fold<T>::kCount>*>(const_cast<Byte*>(copy.data));
-    stream.launch(Fold<T>{*this, reinterpret_cast<const T*>(array.data), target, copy.pixel_chunks,
+    stream.launch(Fold<T>{*this, reinterpret_cast<const T*>(array.data), target, copy.pixel_vectors,
                           blocks, Index{factor[2].value} * channels.value, int(tasks)},
                   blocks * images);
   };
@@ -185,17 +189,18 @@ std::optional<Arrangement> arrange(const Convolution& problem) {
   const Index to_fill =
       kFragment / std::gcd(std::gcd(problem.channels, problem.features), kFragment);
   const Index joined = x.has_factors() ? problem.groups : smaller(to_fill, problem.groups);
-  Units units = {.count = int(ceil_div(problem.groups, joined)),
-                 .channels = int(round_up(volume(factors) * joined * problem.channels, kFragment)),
-                 .features = int(round_up(copies * joined * problem.features, kFragment)),
-                 .groups_each = int(joined),
-                 .groups = int(problem.groups),
-                 .place_channels = joined * problem.channels,
-                 .place_features = joined * problem.features,
-                 .group_channels = problem.channels,
-                 .group_features = problem.features,
-                 .copies = int(copies),
-                 .copy_step = int(problem.axes.back().stride)};
+  Supergroups supergroups = {
+      .count = int(ceil_div(problem.groups, joined)),
+      .channels = int(round_up(volume(factors) * joined * problem.channels, kFragment)),
+      .features = int(round_up(copies * joined * problem.features, kFragment)),
+      .groups_each = int(joined),
+      .groups = int(problem.groups),
+      .place_channels = joined * problem.channels,
+      .place_features = joined * problem.features,
+      .group_channels = problem.channels,
+      .group_features = problem.features,
+      .copies = int(copies),
+      .copy_step = int(problem.axes.back().stride)};
   Convolution folded;
   folded.pass = problem.pass, folded.batch = problem.batch;
   for (int i = 0; i < kSpatialAxes; ++i) {
@@ -204,20 +209,22 @@ std::optional<Arrangement> arrange(const Convolution& problem) {
     folded.axes[i] = {x.folded_size[i].value, ceil_div(reach, factors[i]),
                       y.folded_size[i].value, ceil_div(axis.stride, factors[i]),
                       axis.dilation,          floor_div(axis.padding, factors[i])};
-    units.factor[i] = factors[i], units.kernel[i] = folded.axes[i].kernel;
-    units.plain_kernel[i] = int(axis.kernel);
+    supergroups.factor[i] = factors[i], supergroups.kernel[i] = folded.axes[i].kernel;
+    supergroups.plain_kernel[i] = int(axis.kernel);
   }
-  const Index source_channels = problem.pass == Pass::kData ? units.features : units.channels;
-  const double weights = double(units.count) * units.taps() * units.channels * units.features;
-  // Filling up a pixel's chunk can multiply an array's size by 8, which only a small one may
-  // afford.
+  const Index source_channels =
+      problem.pass == Pass::kData ? supergroups.features : supergroups.channels;
+  const double weights =
+      double(supergroups.count) * supergroups.taps() * supergroups.channels * supergroups.features;
+  // Padding each pixel to a whole vector can make an array 8 times as large, which is allowed only
+  // for a small one.
   const Index copied = (x.folded_elements() + y.folded_elements()) * size_of(type);
-  const Index own = problem.lhs.bytes() + problem.rhs.bytes() + problem.result.bytes();
-  if (copied > larger(2 * own, Index{1} << 29)) return {};
+  const Index array_bytes = problem.lhs.bytes() + problem.rhs.bytes() + problem.result.bytes();
+  if (copied > larger(2 * array_bytes, Index{1} << 29)) return {};
   if (source_channels * size_of(type) > kMostSourceBytes || weights >= 0x1p26 ||
       larger(x.folded_elements(), y.folded_elements()) / problem.batch > INT32_MAX)
     return {};
-  return Arrangement{units, x, y, Tiling(folded)};
+  return Arrangement{supergroups, x, y, OutputTiling(folded)};
 }
 
 }  // namespace xdnn::cuda
