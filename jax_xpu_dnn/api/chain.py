@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_xpu_dnn.api.geometry import inverse, permuted
 from jax_xpu_dnn.core import arguments, epilogue, philox, quantized
 from jax_xpu_dnn.core.epilogue import Step
+from jax_xpu_dnn.core.permutations import inverse, permuted
 from jax_xpu_dnn.core.post_ops import Binary, Dropout, Eltwise, PostOp, PRelu, Sum, dropout_operands
 from jax_xpu_dnn.core.quantized import Quantized
 from jax_xpu_dnn.core.types import STORED_TYPES, Shape

@@ -11,9 +11,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_xpu_dnn.api import fusion
 from jax_xpu_dnn.api.chain import Operand, PostOps
-from jax_xpu_dnn.api.geometry import Layer, Padding, PerAxis, describe, inverse, permuted
+from jax_xpu_dnn.api.geometry import Layer, Padding, PerAxis, describe
 from jax_xpu_dnn.core import arguments
 from jax_xpu_dnn.core.factor import Factor
+from jax_xpu_dnn.core.permutations import inverse, permuted
 from jax_xpu_dnn.core.quantized import Quantized
 from jax_xpu_dnn.core.types import FLOAT_TYPES, Shape, accumulator_type
 from jax_xpu_dnn.operations.convolution import Pass

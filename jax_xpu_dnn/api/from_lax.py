@@ -20,9 +20,9 @@ from jax.extend.core import JaxprEqn
 
 from jax_xpu_dnn import compat
 from jax_xpu_dnn.api import fusion
-from jax_xpu_dnn.api.geometry import inverse, permuted
 from jax_xpu_dnn.api.layer_epilogue import NO_EPILOGUE, LayerEpilogue
 from jax_xpu_dnn.core.factor import Factor
+from jax_xpu_dnn.core.permutations import inverse, permuted
 from jax_xpu_dnn.core.types import BYTE_TYPES, FLOAT_TYPES, OPERAND_TYPES, Shape
 from jax_xpu_dnn.operations.contraction import Contraction
 from jax_xpu_dnn.operations.convolution import Convolution, Pass

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from jax_xpu_dnn.core import arguments
+from jax_xpu_dnn.core.permutations import inverse, permuted
 from jax_xpu_dnn.core.types import Shape
 from jax_xpu_dnn.operations.convolution import Convolution, Pass, dilated_extent
 
@@ -30,14 +31,6 @@ class Layout:
         if arguments.choice("layout", layout, LAYOUTS) == "channels_last":
             return cls(tuple(range(rank)), tuple(range(rank)))
         return cls((0, *range(2, rank), 1), (*range(2, rank), 1, 0))
-
-
-def permuted(shape: Sequence[int], axes: Sequence[int]) -> Shape:
-    return tuple(shape[axis] for axis in axes)
-
-
-def inverse(axes: Sequence[int]) -> Shape:
-    return tuple(axes.index(axis) for axis in range(len(axes)))
 
 
 @dataclasses.dataclass(frozen=True)

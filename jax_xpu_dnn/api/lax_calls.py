@@ -16,10 +16,10 @@ from jax.typing import ArrayLike
 
 from jax_xpu_dnn import compat
 from jax_xpu_dnn.api import from_lax
-from jax_xpu_dnn.api.geometry import inverse, permuted
 from jax_xpu_dnn.api.layer_epilogue import NO_EPILOGUE, LayerEpilogue
 from jax_xpu_dnn.backends import request
 from jax_xpu_dnn.core import arguments
+from jax_xpu_dnn.core.permutations import inverse, permuted
 from jax_xpu_dnn.operations.convolution import channels_last, dilated_extent
 
 

@@ -14,11 +14,11 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_xpu_dnn import primitives
 from jax_xpu_dnn.api.chain import Chain, PostOps
-from jax_xpu_dnn.api.geometry import inverse
 from jax_xpu_dnn.backends import selection
 from jax_xpu_dnn.backends.request import requested_backend
 from jax_xpu_dnn.core import arguments
 from jax_xpu_dnn.core.call import Call
+from jax_xpu_dnn.core.permutations import inverse
 from jax_xpu_dnn.core.types import FLOAT_TYPES, Shape, accumulator_type
 from jax_xpu_dnn.operations.norm import Norm
 

@@ -9,6 +9,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jax_xpu_dnn import compat
+from jax_xpu_dnn.core.permutations import inverse
 from jax_xpu_dnn.transform.graph.graph import Atom, Graph, aval
 
 # For each axis of the result, the operand's axis that it is, or None for a new one of size 1.
@@ -24,17 +25,13 @@ def compose(first: Move, second: Move) -> Move:
     return tuple(None if axis is None else first[axis] for axis in second)
 
 
-def invert(move: Move, operand_rank: int) -> Move:
-    return tuple(move.index(axis) if axis in move else None for axis in range(operand_rank))
-
-
 def dropping(axes: Sequence[int], rank: int) -> Move:
     return tuple(axis for axis in range(rank) if axis not in axes)
 
 
 def _of_broadcast(eqn: JaxprEqn) -> Move:
     """The move that gives a `broadcast_in_dim`'s operand the rank of its result."""
-    return invert(tuple(eqn.params["broadcast_dimensions"]), aval(eqn.outvars[0]).ndim)
+    return inverse(tuple(eqn.params["broadcast_dimensions"]), aval(eqn.outvars[0]).ndim)
 
 
 def before_broadcasts(graph: Graph, operand: Atom, rank: int) -> tuple[Atom, Move]:

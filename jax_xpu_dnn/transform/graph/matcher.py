@@ -26,6 +26,7 @@ from jax.extend.core import JaxprEqn, Primitive, Var
 from jax.typing import DTypeLike
 
 from jax_xpu_dnn import compat
+from jax_xpu_dnn.core.permutations import inverse
 from jax_xpu_dnn.transform.graph import axes, dimensions, terms
 from jax_xpu_dnn.transform.graph.graph import Atom, Graph, aval
 from jax_xpu_dnn.transform.graph.terms import Constant, Operand, Term
@@ -143,7 +144,7 @@ class Match:
         """From the axes of this array to those of the result."""
         array = self.arrays[name]
         labels = self.dimensions[array] if aval(array).ndim else ()
-        return axes.invert(labels, aval(self.result).ndim)
+        return inverse(labels, aval(self.result).ndim)
 
 
 class _State(NamedTuple):

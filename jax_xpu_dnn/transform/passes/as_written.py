@@ -18,9 +18,9 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jax_xpu_dnn import compat
-from jax_xpu_dnn.api.geometry import inverse, permuted
 from jax_xpu_dnn.backends import cpu_choice
 from jax_xpu_dnn.core.call import Call
+from jax_xpu_dnn.core.permutations import inverse, permuted
 from jax_xpu_dnn.core.types import BYTE_TYPES, Shape
 from jax_xpu_dnn.operations.convolution import Convolution, channels_last
 from jax_xpu_dnn.operations.matmul import Matmul, from_dimension_numbers

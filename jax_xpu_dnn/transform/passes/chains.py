@@ -13,6 +13,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_xpu_dnn import compat
 from jax_xpu_dnn.core.epilogue import Step
+from jax_xpu_dnn.core.permutations import inverse
 from jax_xpu_dnn.core.types import accumulator_type
 from jax_xpu_dnn.transform.graph import axes
 from jax_xpu_dnn.transform.graph.graph import Atom, Graph, aval
@@ -60,7 +61,7 @@ class Chain:
     def operand(self, graph: Graph, atom: Atom) -> Operand:
         """An operand of the chain's next equation, from before any broadcast made it large."""
         atom, move = axes.before_broadcasts(graph, atom, aval(self.result).ndim)
-        back = axes.invert(self.move, self.call_type.ndim)
+        back = inverse(self.move, self.call_type.ndim)
         return Operand(atom, axes.compose(move, back))
 
     @property

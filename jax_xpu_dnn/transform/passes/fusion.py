@@ -17,6 +17,7 @@ from jax.extend.core import JaxprEqn
 
 from jax_xpu_dnn import primitives
 from jax_xpu_dnn.core.call import Call
+from jax_xpu_dnn.core.permutations import inverse
 from jax_xpu_dnn.core.problem import Problem
 from jax_xpu_dnn.core.types import FLOAT_TYPES, Shape
 from jax_xpu_dnn.transform.context import Context
@@ -52,7 +53,7 @@ def _run(platform: str, chain: Chain, call: Call, *values: jax.Array) -> list[ja
         transposed_call = dataclasses.replace(call, problem=transposed[0])
         if not as_written.is_left_to_xla(transposed_call, given, platform):
             problem, order = transposed
-            move = axes.compose(axes.invert(order, len(order)), move)
+            move = axes.compose(inverse(order), move)
     operands = chain.step_operands(sources, call.real_type(given), order)
     call = dataclasses.replace(call, problem=problem, steps=call.steps + chain.steps)
     first, *others = primitives.bind_all(call, *given, *operands)

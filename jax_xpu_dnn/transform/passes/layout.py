@@ -19,6 +19,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from jax_xpu_dnn import compat, primitives
 from jax_xpu_dnn.core.call import Call
+from jax_xpu_dnn.core.permutations import inverse
 from jax_xpu_dnn.transform.context import Context
 from jax_xpu_dnn.transform.graph import axes
 from jax_xpu_dnn.transform.graph.derivative_rules import known_function
@@ -46,7 +47,7 @@ class _View:
     @property
     def to_array(self) -> axes.Move:
         """The move from the value's axes to the array's."""
-        return axes.invert(self.axes_in_array, self.array_rank)
+        return inverse(self.axes_in_array, self.array_rank)
 
     @property
     def is_channels_last(self) -> bool:
@@ -115,7 +116,7 @@ def _reduce(writer: _Writer, eqn: JaxprEqn, view: _View) -> _View:
     if "out_sharding" in params:
         params["out_sharding"] = None
     (array,) = writer.bind(eqn, [view.array], params)
-    remaining = axes.invert(axes.dropping(reduced, view.array_rank), view.array_rank)
+    remaining = inverse(axes.dropping(reduced, view.array_rank), view.array_rank)
     kept = axes.compose(move, axes.dropping(eqn.params["axes"], len(move)))
     return _View(array, axes.compose(remaining, kept), eqn, in_image_layout=True)
 

@@ -17,7 +17,7 @@ from jax.extend.core import JaxprEqn
 from jax_xpu_dnn import compat
 from jax_xpu_dnn.api import from_lax
 from jax_xpu_dnn.api.from_lax import Equation, activations_to_channels_last
-from jax_xpu_dnn.api.geometry import inverse, permuted
+from jax_xpu_dnn.core.permutations import inverse, permuted
 from jax_xpu_dnn.core.types import FLOAT_TYPES, Shape
 from jax_xpu_dnn.operations.convolution import Convolution, Pass, dilated_extent
 from jax_xpu_dnn.transform.graph.graph import Atom, Graph, aval

@@ -13,6 +13,7 @@ import numpy as np
 
 from jax_xpu_dnn import compat
 from jax_xpu_dnn.api import norms
+from jax_xpu_dnn.core.permutations import inverse
 from jax_xpu_dnn.transform.graph import axes
 from jax_xpu_dnn.transform.graph.graph import Atom, Graph, aval
 from jax_xpu_dnn.transform.graph.matcher import SCALAR, Match, Pattern, either
@@ -133,7 +134,7 @@ def _replacement(graph: Graph, match: Match, platform: str, *, centred: bool) ->
     rows_first = jax.ShapeDtypeStruct([shape[axis] for axis in order], aval(x).dtype)
     if not norms.has_kernels(rows_first, platform, axes=len(features)):
         return None
-    return _Norm(centred, len(features), *epsilons, result.dtype, moved, axes.invert(order, rank))
+    return _Norm(centred, len(features), *epsilons, result.dtype, moved, inverse(order, rank))
 
 
 BLOCKS = [
