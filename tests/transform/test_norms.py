@@ -180,6 +180,12 @@ def test_mixed_precision(function, dtype, expected):
     assert_same(run(xdnn.accelerate(both), *args), run(both, *args), 0.03)
 
 
+def test_a_cast_that_others_use_too_keeps_its_one_rounding():
+    gradient = jax.grad(xdnn.accelerate(lambda x: shared_cast(x, SCALE, BIAS).sum()))
+    (backward,) = (x for x in equations(gradient, X.astype(BF16)) if "backward" in x.primitive.name)
+    assert backward.outvars[0].aval.dtype == F32
+
+
 @pytest.mark.parametrize("inside", [False, True])
 def test_flat_rows_zeros_and_large_offsets(inside):
     x = X.at[0].set(0).at[1].set(3).at[2].add(1000)

@@ -83,11 +83,6 @@ def _sum(*arrays: jax.Array) -> jax.Array:
     return functools.reduce(lax.add, arrays)
 
 
-def _origins(graph: Graph, atom: Atom) -> set[Var]:
-    found = terms.origins(graph.with_dead_code, atom, through_rounding=False)
-    return {source for source, _ in found if isinstance(source, Var)}
-
-
 def _may_stay_in_use(match: Match) -> set[Var]:
     """The pattern's further results, and the small values within it that they follow from."""
     needed = set(variables([atom for atom in match.results[1:] if atom is not None]))
@@ -104,12 +99,19 @@ def _is_self_contained(graph: Graph, match: Match, passes: Sequence[Backward]) -
     region = [*match.eqns, *(eqn for backward in passes for eqn in backward.eqns)]
     inside = set(map(id, region))
     results = {match.result, *(x.value for backward in passes for x in backward.cotangents)}
-    given = [*match.arrays.values(), *(backward.seed for backward in passes)]
-    harmless = _may_stay_in_use(match).union(variables(given))
+    arrays = set(variables(list(match.arrays.values())))
+    shared = _may_stay_in_use(match).union(variables([backward.seed for backward in passes]))
+
+    def is_harmless(var: Var) -> bool:
+        origins = terms.origins(graph.with_dead_code, var, through_rounding=False)
+        sources = (source for source, _ in origins if isinstance(source, Var))
+        # The gradients of a widened array's uses must be added up before they are rounded.
+        return any(
+            x in shared or (x in arrays and aval(x).dtype == aval(var).dtype) for x in sources
+        )
+
     return all(
-        var in results
-        or all(id(user) in inside for user in graph.users(var))
-        or not harmless.isdisjoint(_origins(graph, var))
+        var in results or all(id(user) in inside for user in graph.users(var)) or is_harmless(var)
         for var in (eqn.outvars[0] for eqn in region)
     )
 

@@ -12,7 +12,7 @@ def _standardized(scope, x, axes, *, centred=True):
     variance_form = (
         scope.rng.choice(["two passes", "one pass", "jnp.var"]) if centred else "squares"
     )
-    root_form = scope.rng.choice(["rsqrt", "sqrt", "power"])
+    root_form = scope.rng.choice(["rsqrt", "sqrt", "power", "shifted"])
     epsilon = scope.rng.choice([1e-5, 1e-3])
     scope.note(variance_form, root_form, epsilon=epsilon)
 
@@ -28,7 +28,12 @@ def _standardized(scope, x, axes, *, centred=True):
         variance = average(jnp.square(x - mean if centred else x))
     if centred and scope.chance(0.25):  # As for running averages.
         scope.outputs += [mean, variance]
-    roots = {"rsqrt": lax.rsqrt, "sqrt": lambda v: 1 / jnp.sqrt(v), "power": lambda v: v**-0.5}
+    roots = {
+        "rsqrt": lax.rsqrt,
+        "sqrt": lambda v: 1 / jnp.sqrt(v),
+        "power": lambda v: v**-0.5,
+        "shifted": lambda v: 1 / (jnp.sqrt(v) + 0.01),
+    }
     return x - mean if centred else x, scope.rounded(roots[root_form](variance + epsilon))
 
 

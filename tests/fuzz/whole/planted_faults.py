@@ -10,13 +10,14 @@ from jax.extend.core import jaxpr_as_fun
 
 from jax_xpu_dnn import compat
 from jax_xpu_dnn.transform.passes import (
+    blocks,
     chains,
     contractions,
     gradient_sums,
     normalization,
     pooling,
 )
-from jax_xpu_dnn.transform.patterns import convolution_gradients
+from jax_xpu_dnn.transform.patterns import convolution_gradients, norms
 from tests.fuzz.whole import checks
 from tests.fuzz.whole.programs import Program
 from tests.harness import BF16, Backend
@@ -51,6 +52,10 @@ def without_its_sign(right, total, *values):
     return right(dataclasses.replace(total, sign=1), *values)
 
 
+def without_the_other_addends(_, gradient, *others):
+    return gradient
+
+
 def slightly_too_large(right, *args):
     return right(*args) * 1.0001
 
@@ -69,6 +74,8 @@ FAULTS = [
     (without_its_rule, compat, "bind_custom_call", ["custom_derivative"]),
     (flipped_twice, convolution_gradients, "_before_flip", ["convolution"]),
     (without_its_sign, gradient_sums, "_compute", ["batch_norm"]),
+    (slightly_too_large, norms._Norm, "__call__", ["channels last", "layer_norm"]),
+    (without_the_other_addends, blocks, "_sum", ["channels last", "layer_norm", "residual"]),
     (slightly_too_large, normalization, "_run", ["large"]),
     (slightly_too_large, contractions, "_with_type", []),
     (noise_from_other_windows, contractions, "_with_type", ["exact blocks"]),
