@@ -1,7 +1,8 @@
 """Exports each program of `programs.py` that has no file yet, with the installed package.
 
 The files of `format_1/` were made by release 0.1.0, commit 976272c, on jax 0.10.2, and those
-of `format_2/` by the code that added their targets. Never make a file again: it stands for the programs that users have kept.
+of `format_2/` by the code that added their targets. Never make a file again: it stands for the
+programs that users have kept.
 
 When a release adds a target, an attribute or a step, add programs that use it to `PROGRAMS`, with
 the next format as their `folder`. Then, with that release and its oldest JAX, run
