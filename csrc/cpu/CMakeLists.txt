@@ -17,6 +17,7 @@ add_library(cpu_backend STATIC
   gemm/packing.cc
   isa/isa.cc
   isa/table.cc
+  matmul/in_place.cc
   matmul/matmul.cc
   matmul/matrices.cc
   norm/norm.cc

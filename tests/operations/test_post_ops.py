@@ -204,6 +204,24 @@ def test_a_batch_norm_is_not_reassociated(backend, width):
     backend.check(normalized, [v, *operands], expected, slack=0)
 
 
+@pytest.mark.parametrize("names", ["mul add", "mul mul add", "add sub mul add"])
+def test_the_width_of_a_row_changes_no_bit(native, names):
+    """The CPU's epilogue has other loops for wide tasks, and the threads decide that width."""
+    v, *operands = randoms(*[(1100,)] * (1 + len(names.split())))
+
+    def both(v, *operands):
+        def first(width):
+            values = [x[:width] for x in operands]
+            if names == "mul mul add":
+                values[1] = values[1][0]
+            return through_epilogue(v[:width], *map(xdnn.Binary, names.split(), values))
+
+        return first(1000), first(1100)[:1000]
+
+    for narrow, wide in native.results(both, v, *operands).values():
+        np.testing.assert_array_equal(narrow, wide)
+
+
 def test_a_long_chain(backend):
     v = random((50,))
     chain = [xdnn.Eltwise("linear", -1.0, 0.25), "abs"] * 20

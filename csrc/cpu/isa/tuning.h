@@ -129,21 +129,23 @@ struct Tuning {
   Index gradient_depthwise_max_pixels = 512;
 
   // ---- Norms
-  // Of the rows that are measured and then written, while they are in the first-level cache.
+  // The elements in a block of rows, which stays in the first-level cache from the pass that
+  // measures it to the pass that writes it.
   Index norm_block_elements = 2048;
-  // The most that are summed in f32.
+  // The most columns that are summed in f32.
   Index norm_piece_columns = 4096;
-  // Rows are split between tasks if one would not stay in the cache beside its scale and gradients,
+  // A longer row is always split between tasks: it would not stay in the cache beside its scale and
+  // gradients.
   Index norm_whole_row_columns = 1 << 18;
-  // or if they are longer than this,
+  // A row of at most this length is never split.
   Index norm_unsplit_columns = 8192;
-  // and would make fewer tasks than this.
+  // Rows between those two lengths are split if they would make fewer tasks than this.
   Index norm_whole_row_tasks = 16;
-  // The rows that share a scale are split to reach this many tasks, as long as a task has
+  // The rows that share a scale are split to get this many tasks, within the two limits below.
   Index norm_tasks = 64;
-  // this many elements,
+  // The fewest elements in such a task.
   Index norm_task_elements = 16384;
-  // and enough rows to repay its own sums for dscale and dbias.
+  // The fewest rows in one, which repay its separate sums for dscale and dbias.
   Index norm_gradient_part_rows = 16;
   // A result this large would leave the last-level cache before it is read. Storing it past the
   // caches spares reading its lines first.

@@ -39,6 +39,14 @@ XDNN_INLINE Vector<Real> operand_values(const StepOperand& operand, Index column
   return operand.column_stride ? load<Vector<Real>>(values + column) : splat(*values);
 }
 
+// `sweep` and `stream_rows` must round alike, because the width of a task decides between them.
+// With one formula, every compiler fuses the same multiply-adds in both.
+template <class Real, class V = Vector<Real>>
+XDNN_INLINE V scale_and_shift(V v, V scale, V second_scale, V shift) {
+  const auto step = [](Op op, V x, V a) { return apply_op<Math<Real>>(op, x, a, a); };
+  return step(Op::kAdd, step(Op::kMul, step(Op::kMul, v, scale), second_scale), shift);
+}
+
 // Takes the patch through `ends` to the rows `targets`.
 template <class Real, DType Type>
 [[gnu::flatten, gnu::noinline]] void sweep(Byte* const* targets, const Patch<Real>& patch,
@@ -75,7 +83,7 @@ template <class Real, DType Type>
         if (integers) v = __builtin_convertvector(Ints(v), V);
       }
       if (centres) v = step(Op::kSub, step(Op::kAdd, v, bias), mean);
-      v = step(Op::kAdd, step(Op::kMul, step(Op::kMul, v, scale), second_scale), shift);
+      v = scale_and_shift<Real>(v, scale, second_scale, shift);
       if (residual)
         v = step(Op::kSum, v, load_as<Real, Type>(residuals[m] + n * size_of(Type), count),
                  residual_scale);
@@ -95,7 +103,7 @@ struct ColumnOperands {
 // Which steps a copy of `stream_rows` has code for. The last two include the trailing steps.
 enum class Streamed { kNoSteps, kShift, kAllLeadingSteps };
 
-// Takes f32 sums through light steps to the result, row by row. It rounds exactly as `sweep` does.
+// Takes f32 sums through light steps to the result, row by row.
 template <DType Type, Streamed kSteps>
 [[gnu::flatten, gnu::noinline]] void stream_rows(Rows to, const Sums& sums, const EndSteps& ends,
                                                  const ColumnOperands& operands) {
@@ -121,7 +129,8 @@ template <DType Type, Streamed kSteps>
       if constexpr (!kHasSteps) return v;
       if constexpr (kSteps == Streamed::kAllLeadingSteps) {
         v = v + load<Floats>(operands.bias + n) - load<Floats>(operands.mean + n);
-        v = v * load<Floats>(operands.scale + n) * second_scale + load<Floats>(operands.shift + n);
+        v = scale_and_shift<float>(v, load<Floats>(operands.scale + n), second_scale,
+                                   load<Floats>(operands.shift + n));
       } else if (shifts) {
         v += load<Floats>(operands.shift + n);
       }
@@ -160,8 +169,8 @@ inline bool stream(Rows to, DType type, const Sums& sums, const EndSteps& ends) 
       using enum Streamed;
       if (has_all) return stream_rows<tag(), kAllLeadingSteps>(to, sums, ends, operands);
       const bool has_steps = has_leading || ends.residual || ends.relu;
-      (has_steps ? stream_rows<tag(), kShift> : stream_rows<tag(), kNoSteps>)(to, sums, ends,
-                                                                              operands);
+      if (has_steps) return stream_rows<tag(), kShift>(to, sums, ends, operands);
+      stream_rows<tag(), kNoSteps>(to, sums, ends, operands);
     }
   });
   return true;
