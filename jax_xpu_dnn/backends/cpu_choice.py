@@ -22,6 +22,7 @@ from jax_xpu_dnn.operations.contraction import Contraction
 from jax_xpu_dnn.operations.convolution import Convolution, Pass
 from jax_xpu_dnn.operations.elementwise import Elementwise
 from jax_xpu_dnn.operations.matmul import Matmul
+from jax_xpu_dnn.operations.norm import Norm, NormBackward
 
 # A side of a matrix that is shorter than this leaves much of a tile empty.
 _SHORT = 32
@@ -184,6 +185,16 @@ def _slower(problem: Problem, call: Call, inputs: Inputs) -> str | None:
 @_slower.register(Elementwise)
 def _slower_chain(problem: Elementwise, call: Call, inputs: Inputs) -> str | None:
     return _too_small(problem, inputs, FEWEST_FOR_ELEMENTWISE)
+
+
+@_slower.register(Norm)
+@_slower.register(NormBackward)
+def _slower_norm(problem: Norm | NormBackward, call: Call, inputs: Inputs) -> str | None:
+    axes = (problem.forward if isinstance(problem, NormBackward) else problem).axes
+    # Our kernels copy a row that is shorter than two vectors. XLA is slow at such rows too, but
+    # only when there are many.
+    is_short = math.prod(inputs[0].shape[-axes:]) < 16
+    return _too_small(problem, inputs, 1 << 15 if is_short else 1 << 13)
 
 
 @_slower.register(Convolution)
