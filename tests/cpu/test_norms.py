@@ -11,8 +11,19 @@ import jax
 import numpy as np
 import pytest
 
+import jax_xpu_dnn as xdnn
 from tests import oracle
-from tests.harness import BF16, F16, F32, Backend, assert_close, python, random, randoms
+from tests.harness import (
+    BF16,
+    F16,
+    F32,
+    Backend,
+    assert_close,
+    custom_calls,
+    python,
+    random,
+    randoms,
+)
 
 NATIVE = Backend("native")
 BOTH = pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
@@ -258,6 +269,13 @@ def test_gradients_of_many_rows_that_all_round_alike():
 def test_no_rows_give_zero_gradients(name):
     for *_, dscale, dbias in on_each_isa(name, operands((3, 0, 40), (3, 1, 40))):
         assert dscale.shape == (3, 1, 40) and not dscale.any() and not dbias.any()
+
+
+@pytest.mark.parametrize("shape", [(128, 64), (512, 16), (4096, 8)], ids=str)
+def test_auto_takes_the_kernels_from_this_size_on(shape):
+    for rows, calls in ((shape[0] - 1, 0), (shape[0], 1)):
+        program = Backend("auto").compile(xdnn.layer_norm, np.ones((rows, shape[1]), F32))
+        assert len(custom_calls(program)) == calls
 
 
 @functools.cache
