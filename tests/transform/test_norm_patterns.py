@@ -209,6 +209,19 @@ def test_one_row():
     check_against_float64(plain, *args)
 
 
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x, scale: plain(x, scale, jnp.full_like(scale, 0.5)), LAYER_NORM),
+        (lambda x, scale: plain(x, scale, jnp.ones_like(x)), LAYER_NORM),
+        (lambda x, scale: x * (jnp.full_like(scale, 2) / jnp.sqrt(mean(x * x))), []),
+    ],
+)
+def test_a_parameter_may_be_filled_with_a_constant(function, expected):
+    assert operations(with_gradients(function), X, SCALE) == expected
+    check_against_float64(function, X, SCALE)
+
+
 def test_the_statistics_may_have_other_users():
     def function(x, scale):
         centre, variance = mean(x), var(x)

@@ -160,10 +160,15 @@ class _State(NamedTuple):
 
 
 def _array(graph: Graph, node: _Node, operand: Operand, state: _State) -> Iterator[_State]:
-    """An array is taken from before all its copies, or else from after one of its casts."""
+    """An array is taken from before all its copies, or else from after one of its casts.
+
+    One that is filled with a known number does not count, since its axes belong to no dimension.
+    """
     origins = list(terms.origins(graph, operand, through_rounding=False))
     for index, (source, between) in reversed(list(enumerate(origins))):
         if isinstance(source, (Term, Constant)):
+            return
+        if aval(source).ndim and graph.scalar(source) is not None:
             return
         if node in state.values:
             fits = source is state.values[node]
