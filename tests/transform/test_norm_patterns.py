@@ -255,6 +255,13 @@ def test_a_scale_that_follows_from_the_sum_keeps_the_sum_apart():
     check_against_float64(function, *ARGS)
 
 
+def test_a_sum_of_weak_type_keeps_it():
+    def function(x):
+        return (total := x + x), xdnn.rms_norm(total)
+
+    assert jax.eval_shape(xdnn.accelerate(function), jnp.full((8, 8), 1.0))[0].weak_type
+
+
 def standardized(x, centre=None, variance=None, epsilon=1e-5):
     centre, variance = (
         mean(x) if centre is None else centre,

@@ -34,6 +34,8 @@ def _replacement(graph: Graph, eqn: JaxprEqn, call: Call) -> Replacement | None:
     is_first_use = graph.users(total)[0] is eqn and total not in eqn.invars[1:]
     if not is_first_use or any(aval(addend) != aval(total) for addend in addition.invars):
         return None
+    if aval(total).weak_type:  # No result of a call has a weak type.
+        return None
     inputs, step_operands = call.split(eqn.invars)
     if (fused := call.problem.after_sum(inputs, *addition.invars)) is None:
         return None
