@@ -262,6 +262,15 @@ def test_a_sum_of_weak_type_keeps_it():
     assert jax.eval_shape(xdnn.accelerate(function), jnp.full((8, 8), 1.0))[0].weak_type
 
 
+def test_a_norm_that_is_added_to_its_sum_runs_once():
+    def function(x, scale):
+        y, total = xdnn.layer_norm(x, scale, residual=x)
+        return y + total
+
+    assert operations(function, X, SCALE) == ["layer_norm"]
+    assert_same(run(xdnn.accelerate(function), X, SCALE), plain(2 * X, SCALE, 0) + 2 * X)
+
+
 def standardized(x, centre=None, variance=None, epsilon=1e-5):
     centre, variance = (
         mean(x) if centre is None else centre,

@@ -151,7 +151,7 @@ def longest(
     """The longest extension of a chain that ends in a value of the call's type.
 
     It leaves alone the equations whose ids are `taken`, and takes only operands that are defined
-    before the position `deadline`.
+    before the position `deadline` and are not the call's further results.
     """
     best = chain
     while True:
@@ -161,6 +161,8 @@ def longest(
         if longer is None or id(longer.eqns[-1]) in taken:
             return best
         if any(graph.defined_at(source) >= deadline for source in longer.sources):
+            return best
+        if any(source in chain.eqns[0].outvars for source in longer.sources):
             return best
         chain = longer
         # Another chain may take an operand from before a broadcast, so that value has to remain.
