@@ -67,6 +67,13 @@ def test_equal_layers_share_their_traces(monkeypatch):
     assert traces(9) <= few
 
 
+def test_norms_that_share_their_parameters():
+    def step(x, scale):
+        return x + jax.nn.standardize(x) * scale
+
+    assert growth(gradient(repeated(step, 20)), *random((2, 4), (4,))) < 0.25
+
+
 def test_a_constant_behind_many_casts():
     def function(x, w):
         slope = jnp.float32(0.25)

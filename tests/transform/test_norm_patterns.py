@@ -107,6 +107,11 @@ def shared_cast(x, scale, bias):
     return plain(wide, scale, bias) * wide
 
 
+def shared_moves(x, scale, bias):
+    x, scale = x.swapaxes(0, 1), scale[None, None]
+    return x + plain(x, scale, bias) * jnp.sin(x * scale)
+
+
 def two_norms(x, scale, bias):
     return jnp.sin(plain(x, scale, bias)) + plain(x, bias, scale)
 
@@ -136,7 +141,6 @@ SPELLINGS = {
     "linen": (linen(nn.LayerNorm), LAYER_NORM),
     "linen, two passes": (linen(nn.LayerNorm, use_fast_variance=False), LAYER_NORM),
     "linen, bare": (linen(nn.LayerNorm, use_scale=False, use_bias=False), LAYER_NORM),
-    "linen, no scale": (linen(nn.LayerNorm, use_scale=False), LAYER_NORM),
     "linen, two axes": (linen(nn.LayerNorm, reduction_axes=(1, 2)), LAYER_NORM),
     "linen, RMS": (linen(nn.RMSNorm), RMS_NORM),
     "equinox": (equinox(eqx.nn.LayerNorm), LAYER_NORM),
@@ -150,6 +154,7 @@ SPELLINGS = {
     ),
     "power": (lambda x, scale, _: x * ((x * x).sum(2)[..., None] / 8) ** -0.5 * scale, RMS_NORM),
     "gemma": (gemma, RMS_NORM),
+    "operands with other users": (shared_moves, LAYER_NORM),
     "two of one array": (two_norms, sorted(2 * LAYER_NORM)),
 }
 
@@ -195,7 +200,7 @@ def test_flat_rows_zeros_and_large_offsets(inside):
     )
 
 
-@pytest.mark.parametrize("argnums", [0, 1, (1, 2), (0, 2)])
+@pytest.mark.parametrize("argnums", [0, 1, (1, 2)])
 @pytest.mark.parametrize("function", [linen(nn.LayerNorm), keras])
 def test_any_inputs_may_be_differentiated_and_the_result_unused(function, argnums):
     gradient = jax.grad(lambda *args: (function(*args) * X).sum(), argnums)

@@ -27,10 +27,6 @@ from jax_xpu_dnn.transform.graph.numbering import (
     operation,
 )
 
-# The search starts from forward values with few users. A weight that a thousand layers share would
-# make each of them try the cotangents of all the others.
-_MOST_USERS = 16
-
 
 @dataclasses.dataclass(frozen=True)
 class Cotangent:
@@ -88,8 +84,8 @@ class Finder:
 
     def find(self, eqns: Sequence[JaxprEqn], inputs: Sequence[Var]) -> list[Backward]:
         """One for each seed. The last of `eqns` gives the forward result."""
-        inner = {eqn.outvars[0] for eqn in eqns}
-        if len(set(inputs) - inner) < len(inputs):
+        inner = [eqn.outvars[0] for eqn in eqns]
+        if len(set(inputs) - set(inner)) < len(inputs):
             return []  # A value with two roles has one cotangent, which cannot be shared out.
         operands = dict.fromkeys(var for eqn in eqns for var in variables(eqn.invars))
         others = [var for var in operands if var not in inner and var not in inputs]
@@ -97,14 +93,17 @@ class Finder:
         if key not in self._vjps:
             self._vjps[key] = _traced_vjp(eqns, inputs, others)
         vjp, known = self._vjps[key], [*inputs, *others]
-        seeds = self._seeds(vjp, self._numbering.look_up(vjp, [*known, None]))
+        seeds = self._seeds(vjp, self._numbering.look_up(vjp, [*known, None]), inner)
         found = (self._with_seed(vjp, known, seed, eqns) for seed in dict.fromkeys(seeds))
         return list(filter(None, found))
 
-    def _seeds(self, vjp: Graph, forward: Lookup) -> Iterator[Var]:
-        """Candidates: where the VJP combines a forward value with something that follows from the
-        seed, each like user of that value in the graph leads back to one."""
-        graph, seed = self._graph, vjp.inputs[-1]
+    def _seeds(self, vjp: Graph, forward: Lookup, inner: Sequence[Var]) -> Iterator[Var]:
+        """Candidates. Where the VJP combines one of the `inner` forward values with something that
+        follows from the seed, each such user of that value in the graph leads back to one."""
+        users: dict[int | None, list[JaxprEqn | None]] = collections.defaultdict(list)
+        for var in inner:
+            users[self._numbering.of(var)] += self._graph.users(var)
+        seed = vjp.inputs[-1]
         # From a value back to the seed: each equation on the way, and which operand to follow.
         paths: dict[Atom, tuple[tuple[JaxprEqn, int], ...]] = {seed: ()}
         for eqn in vjp.eqns:
@@ -112,13 +111,10 @@ class Finder:
             if not linear or eqn.primitive.name == "add_any":
                 continue
             path = paths[eqn.outvars[0]] = ((eqn, linear[0]), *paths[eqn.invars[linear[0]]])
-            numbers = [forward(x) for x in eqn.invars if vjp.scalar(x) is None]
-            for number in (number for number in numbers if number is not None):
-                copies = self._numbering.values.get(number, [])[:_MOST_USERS]
-                for user in (user for x in copies for user in graph.users(x)[:_MOST_USERS]):
-                    start = self._follow(user, path)
-                    if isinstance(start, Var) and _type(start) == _type(seed):
-                        yield start
+            for user in (user for atom in eqn.invars for user in users.get(forward(atom), ())):
+                start = self._follow(user, path)
+                if isinstance(start, Var) and _type(start) == _type(seed):
+                    yield start
 
     def _follow(self, eqn: JaxprEqn | None, path: Sequence[tuple[JaxprEqn, int]]) -> Atom | None:
         atom = None

@@ -160,20 +160,21 @@ class _State(NamedTuple):
 
 
 def _array(graph: Graph, node: _Node, operand: Operand, state: _State) -> Iterator[_State]:
-    """An array is taken from before all its copies, or else from after one of its casts.
+    """An array is taken from before all its copies, or else from any that has several users.
 
     One that is filled with a known number does not count, since its axes belong to no dimension.
     """
     origins = list(terms.origins(graph, operand, through_rounding=False))
-    for index, (source, between) in reversed(list(enumerate(origins))):
-        if isinstance(source, (Term, Constant)):
-            return
-        if aval(source).ndim and graph.scalar(source) is not None:
-            return
+    first = origins[-1][0]
+    if isinstance(first, (Term, Constant)) or (
+        aval(first).ndim and graph.scalar(first) is not None
+    ):
+        return
+    for source, between in reversed(origins):
         if node in state.values:
             fits = source is state.values[node]
         else:
-            fits = all(aval(x).dtype != aval(source).dtype for x, _ in origins[index + 1 :][:1])  # type: ignore[arg-type]
+            fits = source is first or (isinstance(source, Var) and len(graph.users(source)) > 1)
         if fits:
             yield state.having(node, source, between)
 
