@@ -32,7 +32,7 @@ def main() -> None:
     axis.set_yticks(range(len(rows)), rows)
     axis.set_ylim(len(rows) - 0.4, -0.6)
     axis.margins(x=0.08)
-    axis.set_title("Our speed-up: forward plus both gradients, f32, 2 cores with AVX-512")
+    axis.set_title("Our speed-up: forward plus both gradients, f32, 2 cores with AVX2")
     axis.legend(frameon=False)
     axis.spines[["top", "right"]].set_visible(False)
     figure.savefig(DOCS / "layers.svg", metadata={"Date": None})

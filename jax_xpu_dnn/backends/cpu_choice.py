@@ -190,10 +190,9 @@ def _slower_chain(problem: Elementwise, call: Call, inputs: Inputs) -> str | Non
 @_slower.register(Norm)
 @_slower.register(NormBackward)
 def _slower_norm(problem: Norm | NormBackward, call: Call, inputs: Inputs) -> str | None:
-    axes = (problem.forward if isinstance(problem, NormBackward) else problem).axes
     # Our kernels copy a row that is shorter than two vectors. XLA is slow at such rows too, but
     # only when there are many.
-    is_short = math.prod(inputs[0].shape[-axes:]) < 16
+    is_short = math.prod(inputs[0].shape[-problem.axes :]) < 16
     return _too_small(problem, inputs, 1 << 15 if is_short else 1 << 13)
 
 

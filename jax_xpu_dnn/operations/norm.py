@@ -128,6 +128,10 @@ class NormBackward(Problem):
     def name(self) -> str:
         return f"{self.forward.name}_backward"
 
+    @property
+    def axes(self) -> int:
+        return self.forward.axes
+
     def result_types(
         self, inputs: Inputs, out_dtype: np.dtype[Any]
     ) -> list[tuple[Shape, np.dtype[Any]]]:
