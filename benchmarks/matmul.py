@@ -46,6 +46,7 @@ PRODUCTS = (
     Product("decode_batch1", 1, 4096, 4096),
     Product("decode_batch1_transposed", 1, 4096, 4096, transpose_b=True),
     Product("decode_batch8", 8, 4096, 4096),
+    Product("decode_batch32", 32, 4096, 4096),
     Product("attention_scores", 197, 64, 197, (8, 12), transpose_b=True),
     Product("attention_values", 197, 197, 64, (8, 12)),
 )
@@ -60,6 +61,7 @@ class Job:
     stock: Callable[..., jax.Array]
     in_torch: Callable[[], list[timing.Run]]
     tolerance: float
+    is_frozen: bool = False  # Whether our second operand is the weights of `freeze`.
 
 
 def _weight_orders(product: Product, b: jax.Array) -> list[Any]:
@@ -119,6 +121,10 @@ def _int8(product: Product) -> Job:
     )
 
 
+def _frozen_int8(product: Product) -> Job:
+    return dataclasses.replace(_int8(product), is_frozen=True)
+
+
 def _weight_only(product: Product) -> Job:
     a, b = product.operands(jnp.float32)
     b = xdnn.quantize(b, axis=-2 if product.transpose_b else -1)
@@ -145,12 +151,25 @@ KINDS = {
     "gelu": ("f32 with bias and GELU", _with_gelu),
     "bf16": ("bf16", functools.partial(_bare, jnp.bfloat16)),
     "int8": ("int8 to int32", _int8),
+    "frozen-int8": ("int8 to int32, with frozen weights", _frozen_int8),
     "weight-only": ("f32 with int8 weights", _weight_only),
 }
 
 
+def _ours(job: Job, backend: str) -> timing.Run:
+    if not job.is_frozen:
+        return common.compiled(job.ours, *job.operands, backend=backend)
+
+    def layer(b: jax.Array, a: jax.Array) -> jax.Array:
+        with xdnn.use_backend(backend):
+            return job.ours(a, b)
+
+    a, b = job.operands
+    return functools.partial(xdnn.freeze(layer, b), a)
+
+
 def _times(name: str, job: Job, options: argparse.Namespace) -> dict[str, float]:
-    runs = {"ours": common.compiled(job.ours, *job.operands, backend=options.backend)}
+    runs = {"ours": _ours(job, options.backend)}
     if "jax" in options.peers:
         runs["jax"] = common.compiled(job.stock, *job.operands)
     if "torch" in options.peers and (ways := job.in_torch()):

@@ -15,6 +15,13 @@ from jax_xpu_dnn.backends import cpu
 from models import flax_networks, photographs, pretrained, timing, torch_zoo
 
 
+def _random_arrays():
+    """PyTorch's initial weights, grouped by layer like the pretrained ones."""
+    state = torch_zoo.inference("resnet50")[0].state_dict()
+    arrays = [x.numpy() for key, x in state.items() if "num_batches" not in key]
+    return [arrays[start : start + 5] for start in range(0, len(arrays), 5)]
+
+
 def _flax_variables(arrays):
     *layers, (kernel, bias) = arrays
     paths = [["ConvNorm_0"]]
@@ -35,7 +42,7 @@ def _flax_variables(arrays):
     return variables
 
 
-def _onnx_runtime(arrays, calibration):
+def _onnx_runtime(name, arrays, calibration):
     """The network in f32 and in int8, as functions of channels-first images."""
     from onnxruntime import quantization
 
@@ -43,7 +50,7 @@ def _onnx_runtime(arrays, calibration):
     tensors = (x for key, x in model.state_dict().items() if "num_batches" not in key)
     for tensor, array in zip(tensors, (x for layer in arrays for x in layer), strict=True):
         tensor.copy_(common.torch().from_numpy(array))
-    path = inference.onnx_file("pretrained_resnet50", model, x)
+    path = inference.onnx_file(name, model, x)
     items = ({"input.1": _channels_first(x)} for x in calibration)
 
     class Reader(quantization.CalibrationDataReader):
@@ -72,12 +79,14 @@ def main():
     parser.add_argument("--calibration", type=int, default=32, help="crops")
     parser.add_argument("--crops", type=int, default=100)
     parser.add_argument("--seconds", type=float, default=1.0, help="for each contender")
+    parser.add_argument("--weights", choices=("pretrained", "random"), default="pretrained")
     options = parser.parse_args()
-    arrays, network = pretrained.resnet50_arrays(), flax_networks.ResNet50()
+    arrays = _random_arrays() if options.weights == "random" else pretrained.resnet50_arrays()
+    network = flax_networks.ResNet50()
     calibration = list(photographs.crops(options.calibration, seed=1)[:, None])
     images = list(photographs.crops(options.crops)[:, None])
     transposed, variables = list(map(_channels_first, images)), _flax_variables(arrays)
-    their_f32, their_int8 = _onnx_runtime(arrays, calibration)
+    their_f32, their_int8 = _onnx_runtime(f"{options.weights}_resnet50", arrays, calibration)
     our_int8 = xdnn.freeze(network.apply, variables, quantize="int8", calibration=calibration)
     contenders = {
         "freeze, f32": (xdnn.freeze(network.apply, variables), images),
