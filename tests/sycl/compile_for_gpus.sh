@@ -34,10 +34,10 @@ fetch_ocloc() {
 }
 
 # Names the kernels that spill, from the notes in the binary: the compiler warns of only some.
-# These GPUs never run the variants that have the usual registers in place of twice as many.
+# The second argument matches the forms of kernels that this family never runs (platform.h).
 spills() {
-  strings "$1" | awk '/^  - name:/ { kernel = $3 }
-    /spill_size:/ && kernel !~ /WithUsualRegisters/ { print kernel " spills " $2 " bytes"; found = 1 }
+  strings "$1" | awk -v unused="$2" '/^  - name:/ { kernel = $3 }
+    /spill_size:/ && kernel !~ unused { print kernel " spills " $2 " bytes"; found = 1 }
     END { exit !found }' | c++filt
 }
 
@@ -58,8 +58,9 @@ status=0
 for target in bmg:16 pvc:16 acm-g10:8; do
   device=${target%:*} lanes=${target#*:}
   log=$work/$device.log
+  if ((lanes == 16)); then unused=OnNarrowGpus; else unused=OnWideGpus; fi
   if "${compile[@]}" -shared -Xs "-device $device" "${general[@]}" "$work/objects/xmx_$lanes.o" \
-    -o "$work/$device.so" &> "$log" && ! spills "$work/$device.so"; then
+    -o "$work/$device.so" &> "$log" && ! spills "$work/$device.so" "$unused|WithUsualRegisters"; then
     echo "$device: $(grep -c 'Build succeeded' "$log") kernels compiled, and none spills"
   else
     grep -v -e '^Compilation from IR' -e '^Build succeeded' "$log" || true

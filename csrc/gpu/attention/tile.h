@@ -2,7 +2,7 @@
 //
 // The work-items form a square. Each holds a block of 4 by 4 values of a tile. Every product goes
 // through two panels in local memory, so any depth works. Reductions along rows use that memory
-// too, which leaves the width of sub-groups to the compiler: on Alchemist, 16 lanes spill.
+// too, so sub-groups may have any width: on Alchemist, 16 lanes spill.
 // All work-items must call each function of `Tile` together.
 #pragma once
 
@@ -74,7 +74,6 @@ class Tile {
         down_(item.thread() / kSide),
         across_(item.thread() % kSide) {}
 
-  XDNN_DEVICE int down() const { return down_; }
   XDNN_DEVICE int across() const { return across_; }
   XDNN_DEVICE const Row& row(int i) const { return memory_.rows[4 * down_ + i]; }
 

@@ -12,6 +12,7 @@
 #define XDNN_DEVICE __device__ __forceinline__
 #define XDNN_DEVICE_CALL __device__ __noinline__ inline
 #else
+#include <algorithm>
 #include <sycl/ext/intel/experimental/grf_size_properties.hpp>
 #include <sycl/sycl.hpp>
 #define XDNN_DEVICE __attribute__((always_inline)) inline
@@ -32,6 +33,11 @@ namespace xdnn::gpu {
 
 // So many neighbouring work-items can exchange values. Every Intel GPU has sub-groups this wide.
 inline constexpr int kLanes = 16;
+
+// For a kernel that exchanges nothing, but whose registers would spill with 32 lanes.
+struct InNarrowSubGroups {
+  static constexpr bool kExchanges = true;
+};
 
 template <class Kernel>
 constexpr int resident_groups() {
@@ -153,47 +159,58 @@ XDNN_DEVICE T* global(T* address) {
 template <class Kernel>
 concept WantsManyRegisters = Kernel::kManyRegisters;
 
+// The three forms of such a kernel. tests/sycl/compile_for_gpus.sh knows their names.
 template <class Kernel>
 struct WithUsualRegisters : Kernel {
   static constexpr bool kManyRegisters = false;
 };
 
 template <class Kernel>
+struct OnNarrowGpus : WithUsualRegisters<Kernel> {
+  static constexpr bool kTwiceTheRegisters = true;
+};
+
+// Where sub-groups have 16 lanes or 32, the compiler takes 32 even if they spill.
+template <class Kernel>
+struct OnWideGpus : WithUsualRegisters<Kernel> {
+  static constexpr int kSubGroup = 16;
+};
+
+template <class Kernel>
 void enqueue(NativeStream queue, const Kernel& kernel, Index groups, Index local_bytes) {
-  // The GPUs that have a matrix unit can double their registers. A CPU refuses such a kernel.
-  if constexpr (WantsManyRegisters<Kernel>) {
-    const sycl::device device = queue->get_device();
-    if (!device.is_gpu() || !device.has(sycl::aspect::ext_intel_matrix))
-      return enqueue(queue, WithUsualRegisters<Kernel>{kernel}, groups, local_bytes);
-  }
   queue->submit([&](sycl::handler& handler) {
     const sycl::local_accessor<sycl::uint4> memory(larger(ceil_div(local_bytes, 16), 1), handler);
     const sycl::nd_range<1> range(groups * Kernel::kThreads, Kernel::kThreads);
     namespace oneapi = sycl::ext::oneapi::experimental;
     constexpr auto kTwiceTheRegisters = sycl::ext::intel::experimental::grf_size<256>;
-    if constexpr (sub_group_width<Kernel>() > 0) {
-      const oneapi::properties properties = {oneapi::work_group_size<Kernel::kThreads>,
-                                             oneapi::sub_group_size<Kernel::kSubGroup>,
-                                             kTwiceTheRegisters};
-      handler.parallel_for(range, properties,
-                           [=](sycl::nd_item<1> item) { kernel(Item(item, &memory[0])); });
-    } else if constexpr (requires { Kernel::kExchanges; }) {
-      const oneapi::properties properties = {oneapi::work_group_size<Kernel::kThreads>,
-                                             oneapi::sub_group_size<kLanes>};
-      handler.parallel_for(range, properties,
-                           [=](sycl::nd_item<1> item) { kernel(Item(item, &memory[0])); });
-    } else if constexpr (WantsManyRegisters<Kernel>) {
-      const oneapi::properties properties = {oneapi::work_group_size<Kernel::kThreads>,
-                                             kTwiceTheRegisters};
-      handler.parallel_for(range, properties,
-                           [=](sycl::nd_item<1> item) { kernel(Item(item, &memory[0])); });
-    } else {
-      handler.parallel_for(
-          range, [=](sycl::nd_item<1> item) [[sycl::reqd_work_group_size(Kernel::kThreads)]] {
-            kernel(Item(item, &memory[0]));
-          });
-    }
+    constexpr auto kSize = oneapi::work_group_size<Kernel::kThreads>;
+    // As a call, a large kernel would get a copy of its arguments in each work-item's memory.
+    const auto body = [=](sycl::nd_item<1> item)
+                          __attribute__((always_inline)) { kernel(Item(item, &memory[0])); };
+    const auto run = [&](auto... more) {
+      handler.parallel_for(range, oneapi::properties{kSize, more...}, body);
+    };
+    if constexpr (sub_group_width<Kernel>() > 0)
+      run(oneapi::sub_group_size<Kernel::kSubGroup>, kTwiceTheRegisters);
+    else if constexpr (requires { Kernel::kExchanges; })
+      run(oneapi::sub_group_size<kLanes>);
+    else if constexpr (requires { Kernel::kTwiceTheRegisters; })
+      run(kTwiceTheRegisters);
+    else
+      run();
   });
+}
+
+// The GPUs that have a matrix unit can double their registers. A CPU refuses such a kernel.
+template <WantsManyRegisters Kernel>
+void enqueue(NativeStream queue, const Kernel& kernel, Index groups, Index local_bytes) {
+  const sycl::device device = queue->get_device();
+  const WithUsualRegisters<Kernel> usual = {kernel};
+  if (!device.is_gpu() || !device.has(sycl::aspect::ext_intel_matrix))
+    return enqueue(queue, usual, groups, local_bytes);
+  if (std::ranges::min(device.get_info<sycl::info::device::sub_group_sizes>()) < 16)
+    return enqueue(queue, OnNarrowGpus<Kernel>{usual}, groups, local_bytes);
+  enqueue(queue, OnWideGpus<Kernel>{usual}, groups, local_bytes);
 }
 
 #endif

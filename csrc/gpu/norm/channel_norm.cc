@@ -174,7 +174,7 @@ struct Channels {
   }
 };
 
-struct Normalize : Channels {
+struct Normalize : Channels, InNarrowSubGroups {
   static constexpr int kThreads = Runs::kThreads;
   NormOutput output;
 
@@ -299,7 +299,7 @@ void run_forward(const ChannelNorm& problem, const Channels& channels, Stream& s
   launch_teams(FindStatistics{records, per_group, size, channels.statistics},
                problem.mean.elements(), per_group, stream);
   write_result(problem, runs.columns, stream, [&](const NormOutput& output) {
-    stream.launch(Normalize{channels, output}, runs.groups());
+    stream.launch(Normalize{channels, {}, output}, runs.groups());
   });
 }
 
