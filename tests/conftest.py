@@ -67,7 +67,7 @@ def pytest_collection_modifyitems(config, items):
         """Both SYCL backends have the same kernels for these, and the CPU's patterns."""
         name = _parameters(item).get("backend") or _parameters(item).get("native")
         is_first = name in on_sycl[:1] and item.path.parent.name in ("operations", "cpu")
-        return name in on_sycl and item.get_closest_marker("not_on_cuda") and not is_first
+        return name in on_sycl and item.get_closest_marker("blocks") and not is_first
 
     def is_wanted(item):
         if not config.getoption("all_blocks") and is_left_for_later(item):
@@ -94,8 +94,6 @@ def _selected(request):
             pytest.skip("the GPU kernels have no float64")
         if mark := request.node.get_closest_marker("cpu_kernels"):
             pytest.skip(f"only for the CPU kernels: {mark.args[0]}")
-        if chosen.name == "native" and request.node.get_closest_marker("not_on_cuda"):
-            pytest.skip("the CUDA extension has no kernel for this operation")
     with xdnn.use_backend(chosen.name):
         yield chosen
 

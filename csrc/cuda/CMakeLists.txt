@@ -15,10 +15,7 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 
 include(../gpu/sources.cmake)
-if(JAX_XPU_DNN_DEVELOP)
-  # No CUDA handler calls these. They are compiled so that they stay portable.
-  list(APPEND GPU_SOURCES ${GPU_LAYER_SOURCES})
-endif()
+list(APPEND GPU_SOURCES ${GPU_LAYER_SOURCES})
 set_source_files_properties(${GPU_SOURCES} PROPERTIES LANGUAGE CUDA)
 add_library(cuda_backend STATIC ${GPU_SOURCES}
   depthwise/depthwise.cu
@@ -26,6 +23,9 @@ add_library(cuda_backend STATIC ${GPU_SOURCES}
   narrow/narrow.cu
   narrow/narrow_gradient.cu
   narrow/supergroups.cu
+  norm/channel_norm.cu
+  norm/row_norm.cu
+  norm/slabs.cu
   operations.cu
   shared/output.cu
   shared/partial_sums.cu
@@ -37,6 +37,9 @@ add_library(cuda_backend STATIC ${GPU_SOURCES}
 set_source_files_properties(depthwise/depthwise.cu narrow/narrow.cu toeplitz/toeplitz.cu
                             PROPERTIES COMPILE_OPTIONS -prec-div=false)
 target_include_directories(cuda_backend PUBLIC ..)
+# The norms divide once for each row or channel, where 2 ulp are enough too.
+set_source_files_properties(norm/channel_norm.cu norm/row_norm.cu
+                            PROPERTIES COMPILE_OPTIONS -prec-div=false)
 # Plans are aggregates that are filled in step by step, and the host compiler has no `unroll`.
 target_compile_options(cuda_backend PRIVATE --expt-relaxed-constexpr -Xfatbin=-compress-all
   -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers,-Wno-unknown-pragmas

@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "cuda/kernels.h"
+#include "cuda/norm/norms.h"
 #include "cuda/shared/tiling.h"
+#include "gpu/layers.h"
 #include "gpu/operations.h"
 
 namespace xdnn::cuda {
@@ -80,7 +82,20 @@ std::vector<Convolution> without_outer_axes(const Convolution& problem) {
   return parts;
 }
 
-void enqueue(const Matmul& problem, Stream stream) { gpu::run(problem, stream); }
+template <class AnyProblem>
+concept IsNorm = requires(const AnyProblem& problem) { plan_norm(problem); };
+
+void enqueue(const auto& problem, Stream stream) { gpu::run(problem, stream); }
+
+void enqueue(const IsNorm auto& problem, Stream stream) {
+  const Launch launch = plan_norm(problem);
+  launch ? launch(stream) : gpu::run(problem, stream);
+}
+
+void enqueue(const DequantizingMatmul& problem, Stream stream) {
+  if (reads_weights_in_place(problem)) return gpu::run(problem, stream);
+  gpu::run(dequantize(problem, stream), stream);
+}
 
 void enqueue(const Convolution& problem, Stream stream) {
   const std::vector<Convolution> parts = without_outer_axes(problem);
@@ -114,15 +129,30 @@ PlanSummary describe(const AnyProblem& problem) {
     if (const char* name = parts.empty() ? nullptr : choose(parts[0]).name)
       return {.kernel = name, .tuned = true};
   }
-  return {.kernel = gpu::kernel_name(problem)};
+  if constexpr (IsNorm<AnyProblem>) {
+    if (plan_norm(problem)) return {.kernel = "tuned norm", .tuned = true};
+  }
+  if constexpr (std::is_same_v<AnyProblem, DequantizingMatmul>) {
+    if (reads_weights_in_place(problem)) return {.kernel = "weights in place"};
+    Stream dry = Stream::dry([](Index) { return placeholder_address(); });
+    return {.kernel = "dequantized weights, " + gpu::kernel_name(dequantize(problem, dry))};
+  } else {
+    return {.kernel = gpu::kernel_name(problem)};
+  }
 }
 
-template void run(const Convolution&, CUstream_st*, Allocate);
-template void run(const Matmul&, CUstream_st*, Allocate);
-template void dry_run(const Convolution&, Allocate);
-template void dry_run(const Matmul&, Allocate);
-template PlanSummary describe(const Convolution&);
-template PlanSummary describe(const Matmul&);
+#define XDNN_INSTANTIATE(AnyProblem)                            \
+  template void run(const AnyProblem&, CUstream_st*, Allocate); \
+  template void dry_run(const AnyProblem&, Allocate);           \
+  template PlanSummary describe(const AnyProblem&);
+XDNN_INSTANTIATE(Convolution)
+XDNN_INSTANTIATE(Matmul)
+XDNN_INSTANTIATE(DequantizingMatmul)
+XDNN_INSTANTIATE(Norm)
+XDNN_INSTANTIATE(ChannelNorm)
+XDNN_INSTANTIATE(Softmax)
+XDNN_INSTANTIATE(Attention)
+#undef XDNN_INSTANTIATE
 
 std::string device_error() {
   int driver = 0, count = 0;

@@ -1,4 +1,4 @@
-// The contractions on an NVIDIA GPU: a tuned kernel where one applies, or else the general ones.
+// The operations on an NVIDIA GPU: a tuned kernel where one applies, or else the general ones.
 // This header needs no CUDA compiler.
 #pragma once
 
@@ -6,8 +6,7 @@
 #include <string>
 
 #include "common/plan_summary.h"
-#include "common/problems/convolution.h"
-#include "common/problems/matmul.h"
+#include "common/types.h"
 
 struct CUstream_st;
 
@@ -16,7 +15,7 @@ namespace xdnn::cuda {
 // Gives device memory, aligned to 16 bytes, that stays valid until the call's kernels are done.
 using Allocate = std::function<Byte*(Index bytes)>;
 
-// Each is defined for a Convolution and a Matmul.
+// Each is defined for the problem of every operation in ffi/platforms/cuda_module.cc.
 
 // Enqueues the kernels, and never waits.
 template <class AnyProblem>

@@ -37,13 +37,15 @@ def _group_size(x: Any, groups: int) -> int:
     return int(x.shape[-1] // groups) if groups != x.shape[-1] else 1
 
 
-def has_kernels(x: Any, platform: str, *, groups: int, example_axes: int) -> bool:
+def has_kernels(
+    x: Any, platform: str, *, groups: int, example_axes: int, out_dtype: np.dtype[Any]
+) -> bool:
     """Whether the requested backend would normalise an array of this type on our kernels."""
     if _has_sharded_pixels(x, example_axes):
         return False
     scale = jax.ShapeDtypeStruct((1,) * example_axes + x.shape[-1:], np.float32)
     problem = ChannelNorm(example_axes, _group_size(x, groups), 0.0)
-    call = Call(problem, x.dtype, requested_backend(), recognised=True)
+    call = Call(problem, out_dtype, requested_backend(), recognised=True)
     call, operands = call.join((x, scale, scale, None))
     return selection.select(call, operands, selection.Target(platform)).kernels is not None
 

@@ -23,11 +23,13 @@ from jax_xpu_dnn.core.types import FLOAT_TYPES, Shape, accumulator_type
 from jax_xpu_dnn.operations.norm import Norm
 
 
-def has_kernels(x: Any, platform: str, *, axes: int = 1) -> bool:
+def has_kernels(
+    x: Any, platform: str, *, axes: int, scale: Shape, out_dtype: np.dtype[Any]
+) -> bool:
     """Whether the requested backend would normalise an array of this type on our kernels."""
-    row = jax.ShapeDtypeStruct((1,) * (x.ndim - axes) + x.shape[-axes:], np.float32)
-    call = Call(Norm(True, axes, 0.0), x.dtype, requested_backend(), recognised=True)
-    call, operands = call.join((x, None, row, row))
+    parameter = jax.ShapeDtypeStruct(scale, np.float32)
+    call = Call(Norm(True, axes, 0.0), out_dtype, requested_backend(), recognised=True)
+    call, operands = call.join((x, None, parameter, parameter))
     return selection.select(call, operands, selection.Target(platform)).kernels is not None
 
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_xpu_dnn.backends import cpu, cpu_choice, cuda, ffi, sycl
+from jax_xpu_dnn.backends import cpu, cpu_choice, cuda, cuda_norms, ffi, sycl
 from jax_xpu_dnn.backends.xla import generic, on_cpu, on_cuda, tapwise
 from jax_xpu_dnn.core.call import Call
 from jax_xpu_dnn.core.factor import Factor
@@ -128,6 +128,8 @@ def _left_to_xla(call: Call, operands: Sequence[Any], target: Target) -> str | N
         return (
             None if _keeps_kernels.value and target.platform == "cpu" else "its sizes are not known"
         )
+    if target.platform == "cuda" and isinstance(call.problem, cuda_norms.NORMS):
+        return cuda_norms.left_to_xla(call, operands)
     if target.platform == "cuda":
         return cuda.left_to_xla(call.problem, call, operands)
     if target.devices > 1 and cpu_choice.is_partitioned_better(call.problem):

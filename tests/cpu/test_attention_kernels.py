@@ -12,7 +12,7 @@ from jax_xpu_dnn.api.attention import attend
 from tests import attention_oracle, oracle
 from tests.harness import BF16, F16, F32, random, randoms, with_gradients
 
-pytestmark = pytest.mark.not_on_cuda
+pytestmark = pytest.mark.blocks
 
 LOWEST = float(np.finfo(np.float32).min)
 CAUSAL = None, 0

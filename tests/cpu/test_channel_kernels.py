@@ -15,7 +15,7 @@ import jax_xpu_dnn as xdnn
 from tests.harness import BF16, F16, F32, assert_close, python, selected
 from tests.norm_cases import ACTIVATIONS, Case
 
-pytestmark = [pytest.mark.not_on_cuda, pytest.mark.usefixtures("native")]
+pytestmark = [pytest.mark.blocks, pytest.mark.usefixtures("native")]
 TYPES = pytest.mark.parametrize("dtype", [F32, BF16, F16], ids=str)
 
 

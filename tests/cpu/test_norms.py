@@ -26,7 +26,7 @@ from tests.harness import (
     selected,
 )
 
-pytestmark = [pytest.mark.not_on_cuda, pytest.mark.usefixtures("native")]
+pytestmark = [pytest.mark.blocks, pytest.mark.usefixtures("native")]
 BOTH = pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
 
 

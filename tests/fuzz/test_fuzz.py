@@ -34,7 +34,7 @@ def test_seeded_cases_under_auto():
     _check(Backend("auto"), 10)
 
 
-@pytest.mark.not_on_cuda
+@pytest.mark.blocks
 @pytest.mark.parametrize("suite", [norms.SUITE, attention.SUITE], ids=["norms", "attention"])
 def test_seeded_cases_of_other_operations(native, suite):
     outcome = suite.check(range(suite.CASES_PER_TASK), native)

@@ -8,7 +8,7 @@ import jax_xpu_dnn as xdnn
 from jax_xpu_dnn.api.softmax import softmax
 from tests.harness import custom_calls, randoms, with_gradients
 
-pytestmark = pytest.mark.not_on_cuda
+pytestmark = pytest.mark.blocks
 
 # Each function, and its operands' shapes. Many work-groups share every long sum.
 OPERATIONS = {

@@ -15,7 +15,7 @@ from tests import oracle
 from tests.harness import BF16, F32, F64, Backend, assert_close, custom_calls, random, randoms
 from tests.operations.test_norm_functions import TRANSFORMATIONS, in_float64
 
-pytestmark = pytest.mark.not_on_cuda
+pytestmark = pytest.mark.blocks
 
 
 def expected(x, scale=1, bias=0, residual=0, group_size=None, **options):

@@ -20,7 +20,7 @@ from tests.harness import (
     with_gradients,
 )
 
-pytestmark = pytest.mark.not_on_cuda
+pytestmark = pytest.mark.blocks
 
 QUERY, KEY = (2, 11, 6, 8), (2, 13, 2, 8)
 LENGTHS = {"query_seq_lengths": np.int32([7, 11]), "key_value_seq_lengths": np.int32([13, 0])}
@@ -128,7 +128,8 @@ def test_only_what_is_needed_is_computed(native, accelerated):
 
     def result_counts(function):
         lines = custom_calls(native.compile(function, *args))
-        return [line.split("custom-call(")[0].count("[") for line in lines]
+        results = (line.split("custom-call(")[0] for line in lines)
+        return [each.count("[") - each.count("u8[") for each in results]  # But for a workspace.
 
     def loss(*args):
         return attention(*args).sum()

@@ -11,7 +11,7 @@ import jax_xpu_dnn as xdnn
 from tests import oracle
 from tests.harness import BF16, F16, F32, F64, Backend, assert_close, custom_calls, random, randoms
 
-pytestmark = pytest.mark.not_on_cuda
+pytestmark = pytest.mark.blocks
 BOTH = pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
 
 
@@ -170,7 +170,7 @@ def test_float64_runs_in_xla_and_a_named_backend_refuses_it(x64):
 
 def test_a_platform_without_the_kernel_raises_only_under_a_named_backend():
     x = random((512, 512))
-    lower = functools.partial(jax.stages.Traced.lower, lowering_platforms=("cuda",))
+    lower = functools.partial(jax.stages.Traced.lower, lowering_platforms=("tpu",))
     with xdnn.use_backend("native"), pytest.raises(ValueError, match="cannot run rms_norm"):
         lower(jax.jit(xdnn.rms_norm).trace(x))
     portable = jax.export.export(jax.jit(xdnn.rms_norm), platforms=("cpu", "cuda"))(x)

@@ -13,7 +13,7 @@ from jax_xpu_dnn.api.softmax import softmax
 from tests import oracle
 from tests.harness import BF16, F16, F32, assert_close, custom_calls, random, randoms
 
-pytestmark = pytest.mark.not_on_cuda
+pytestmark = pytest.mark.blocks
 
 
 def ours(x, scale=1.0, dtype=None):

@@ -50,7 +50,7 @@ def test_equal_layers_share_their_traces(monkeypatch):
     assert traces(9) <= few
 
 
-@pytest.mark.not_on_cuda
+@pytest.mark.blocks
 def test_norms_that_share_their_parameters():
     def step(x, scale):
         return x + jax.nn.standardize(x) * scale

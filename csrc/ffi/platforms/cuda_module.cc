@@ -8,8 +8,13 @@
 #include <utility>
 
 #include "cuda/operations.h"
+#include "ffi/decode/attention.h"
+#include "ffi/decode/channel_norm.h"
 #include "ffi/decode/convolution.h"
 #include "ffi/decode/matmul.h"
+#include "ffi/decode/norm.h"
+#include "ffi/decode/quantized_matmul.h"
+#include "ffi/decode/softmax.h"
 #include "ffi/module.h"
 
 namespace xdnn {
@@ -18,8 +23,11 @@ namespace {
 constexpr Index kAlignment = 256;
 
 struct Cuda {
-  using Operations = OperationList<ConvolutionForward, ConvolutionBackwardData,
-                                   ConvolutionBackwardWeights, MatrixProduct>;
+  using Operations =
+      OperationList<ConvolutionForward, ConvolutionBackwardData, ConvolutionBackwardWeights,
+                    MatrixProduct, DequantizingProduct, LayerNorm, LayerNormBackward, RmsNorm,
+                    RmsNormBackward, BatchNorm, BatchNormBackward, GroupNorm, GroupNormBackward,
+                    SoftmaxForward, SoftmaxBackward, AttentionForward, AttentionBackward>;
 
   static PlanSummary plan(const auto& problem) {
     PlanSummary summary = cuda::describe(problem);

@@ -1,4 +1,4 @@
-// The activation of a batch norm or group norm, and its gradient, on four values.
+// The activation of a batch norm or group norm, and its gradient, on a pack of values.
 #pragma once
 
 #include "common/post_ops.h"
@@ -7,21 +7,25 @@
 
 namespace xdnn::gpu {
 
-template <Op kOp>
-XDNN_DEVICE Float4 apply_to_quad(Float4 v, Float4 a, float b) {
+template <class Functions, Op kOp, int kCount>
+XDNN_DEVICE Pack<float, kCount> apply_to_all(Pack<float, kCount> v, Pack<float, kCount> a,
+                                             float b) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) v[i] = apply_op<Math>(kOp, v[i], a[i], b);
+  for (int i = 0; i < kCount; ++i) v[i] = apply_op<Functions>(kOp, v[i], a[i], b);
   return v;
 }
 
-XDNN_DEVICE Float4 activate(const NormActivation& activation, Float4 v) {
-  const Float4 alpha = {activation.alpha, activation.alpha, activation.alpha, activation.alpha};
+template <class Functions = Math, int kCount>
+XDNN_DEVICE Pack<float, kCount> activate(const NormActivation& activation, Pack<float, kCount> v) {
+  Pack<float, kCount> alpha;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) alpha[i] = activation.alpha;
   switch (activation.kind) {
     case NormActivation::kClip:
-      return apply_to_quad<Op::kClip>(v, alpha, activation.beta);
+      return apply_to_all<Functions, Op::kClip>(v, alpha, activation.beta);
 #define XDNN_CASE(kind, name) \
   case NormActivation::kind:  \
-    return apply_to_quad<Op::kind>(v, alpha, 0);
+    return apply_to_all<Functions, Op::kind>(v, alpha, 0);
       XDNN_NORM_ACTIVATIONS(XDNN_CASE)
 #undef XDNN_CASE
     default:
@@ -30,11 +34,13 @@ XDNN_DEVICE Float4 activate(const NormActivation& activation, Float4 v) {
 }
 
 // Takes the cotangent dy back through the activation of v.
-XDNN_DEVICE Float4 activation_gradient(const NormActivation& activation, Float4 dy, Float4 v) {
+template <class Functions = Math, int kCount>
+XDNN_DEVICE Pack<float, kCount> activation_gradient(const NormActivation& activation,
+                                                    Pack<float, kCount> dy, Pack<float, kCount> v) {
   switch (activation.kind) {
     case NormActivation::kClip:
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
+      for (int i = 0; i < kCount; ++i) {
         dy[i] *= v[i] == activation.beta ? activation.slope_at_beta
                  : v[i] == activation.alpha
                      ? activation.slope_at_alpha
@@ -43,7 +49,7 @@ XDNN_DEVICE Float4 activation_gradient(const NormActivation& activation, Float4 
       return dy;
 #define XDNN_CASE(kind, name) \
   case NormActivation::kind:  \
-    return apply_to_quad<Op::kind##Gradient>(dy, v, activation.alpha);
+    return apply_to_all<Functions, Op::kind##Gradient>(dy, v, activation.alpha);
       XDNN_NORM_ACTIVATIONS(XDNN_CASE)
 #undef XDNN_CASE
     default:

@@ -3,6 +3,7 @@
 #include "gpu/device/offset_map.h"
 #include "gpu/layers.h"
 #include "gpu/norm/activation.h"
+#include "gpu/norm/channel_formulas.h"
 #include "gpu/norm/output.h"
 #include "gpu/norm/runs.h"
 
@@ -67,16 +68,12 @@ struct Measure {
   }
 };
 
-struct Statistics {
-  float *mean, *mean_rest, *variance;
-};
-
 // A team takes the records of one group, which lie together.
 struct FindStatistics {
   const Moments* records;
   Index per_group;
   float size;  // The values in a group.
-  Statistics statistics;
+  StatisticsArrays statistics;
 
   template <class Team>
   XDNN_DEVICE void operator()(Team team) const {
@@ -94,24 +91,19 @@ struct FindStatistics {
       all.deviations = team.sum(deviations), all.squares = team.sum(squares);
     }
     if (team.member() > 0) return;
-    const float rest = all.deviations / size, mean = all.origin + rest;
-    const float variance = !is_finite(rest)         ? kNan
-                           : is_finite(all.squares) ? all.squares - rest * rest
-                                                    : all.squares;
-    global(statistics.mean)[team.number()] = mean;
-    global(statistics.mean_rest)[team.number()] = rest - (mean - all.origin);
-    global(statistics.variance)[team.number()] = variance < 0 ? 0 : variance;
+    statistics.store(team.number(),
+                     GroupStatistics::around(all.origin, all.deviations / size, all.squares));
   }
 };
 
-// For the four channels of a run. The mean is `centre + rest`.
+// For the four channels of a run.
 struct Factors {
-  Float4 centre, rest, inverse, factor, shift;
+  Affine affine[4];
+  Float4 rest, inverse;
 
-  // Both passes compute these bits, and so agree on which side of a kink a value lies.
   XDNN_DEVICE Float4 apply(Float4 x) const {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) x[i] = multiply_add(x[i] - centre[i], factor[i], shift[i]);
+    for (int i = 0; i < 4; ++i) x[i] = affine[i](x[i]);
     return x;
   }
 };
@@ -123,7 +115,7 @@ struct Channels {
   const float *scale, *bias;
   OffsetMap<1> parameters;  // From an example to its scale and bias.
   Divisor64 group_size;
-  Statistics statistics;
+  StatisticsArrays statistics;
   float epsilon, epsilon_outside;
   NormActivation activation;
   bool from_result;
@@ -134,20 +126,16 @@ struct Channels {
     return index;
   }
 
-  XDNN_DEVICE float root_of(Index group) const {
-    return Math::sqrt(global(statistics.variance)[group] + epsilon);
-  }
-
   XDNN_DEVICE Factors factors_of(const Run& run) const {
     const Index first = parameters.at(run.panel)[0] + run.column;
     Factors f;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const Index group = group_of(run, i), parameter = first + (i < run.count ? i : 0);
-      f.centre[i] = global(statistics.mean)[group], f.rest[i] = global(statistics.mean_rest)[group];
-      f.inverse[i] = 1 / (root_of(group) + epsilon_outside);
-      f.factor[i] = f.inverse[i] * global(scale)[parameter];
-      f.shift[i] = multiply_add(-f.rest[i], f.factor[i], global(bias)[parameter]);
+      const Index parameter = first + (i < run.count ? i : 0);
+      const GroupStatistics own = statistics.load(group_of(run, i));
+      const Spread spread = Spread::of(own.variance, epsilon, epsilon_outside);
+      f.affine[i] = Affine::of(own, spread, global(scale)[parameter], global(bias)[parameter]);
+      f.rest[i] = own.rest, f.inverse[i] = spread.inverse;
     }
     return f;
   }
@@ -205,17 +193,12 @@ struct SumGradients : Channels {
       if (dresidual) dresidual.store(index, g, run.count);
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        products[i] += g[i] * (v[i] - f.centre[i] - f.rest[i]), gradients[i] += g[i];
+        products[i] += g[i] * (v[i] - f.affine[i].centre - f.rest[i]), gradients[i] += g[i];
     });
 #pragma unroll
     for (int i = 0; i < 4; ++i) products[i] *= f.inverse[i];
     leave_gradients(records, runs, run, products, gradients);
   }
-};
-
-// With g for the activation's gradient, dx is `g * factor + (x - centre) * slope + offset`.
-struct alignas(8) Correction {
-  float slope, offset;
 };
 
 // A team takes the channels of one group.
@@ -235,13 +218,12 @@ struct FindCorrections : Channels {
       products.add(global(dscale)[group * channels + c] * own_scale[c]);
       gradients.add(global(dbias)[group * channels + c] * own_scale[c]);
     });
-    const float root = root_of(group), inverse = 1 / (root + epsilon_outside);
-    const float product = team.sum(products) * inverse, gradient = team.sum(gradients) * inverse;
+    const float product = team.sum(products), gradient = team.sum(gradients);
     if (team.member() > 0) return;
-    const float size = float(runs.rows * channels);
-    const float slope = (2 * global(dvariance)[group] - (root == 0 ? 0 : product / root)) / size;
-    global(corrections)[group] = {slope, (global(dmean)[group] - gradient) / size -
-                                             slope * global(statistics.mean_rest)[group]};
+    const GroupStatistics own = statistics.load(group);
+    global(corrections)[group] = Correction::of(
+        product, gradient, global(dmean)[group], global(dvariance)[group], own.rest,
+        Spread::of(own.variance, epsilon, epsilon_outside), float(runs.rows * channels));
   }
 };
 
@@ -261,8 +243,7 @@ struct Differentiate : Channels {
     for_rows(run, [&](Index index, Float4 v) {
       const Float4 g = activation_gradient(activation, dy.load(index, run.count), f.apply(v));
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        v[i] = g[i] * f.factor[i] + ((v[i] - f.centre[i]) * c[i].slope + c[i].offset);
+      for (int i = 0; i < 4; ++i) v[i] = c[i](f.affine[i], v[i], g[i]);
       output.store(index, v, run.count);
     });
   }

@@ -21,17 +21,20 @@ struct NormOutput {
   }
 };
 
+inline bool adds_whole_array(const Problem& problem) {
+  const std::vector<Step>& steps = problem.steps;
+  return steps.size() == 1 && steps[0].op == Op::kAdd && !steps[0].quantized &&
+         steps[0].operands[0].shape == problem.result.shape;
+}
+
 // Calls `launch(output)`, for a kernel whose rows have that length, and finishes the result.
 template <class Launch>
 void write_result(const Problem& problem, Index length, Stream& stream, Launch launch) {
   const Array& result = problem.result;
-  const auto is_like_result = [&](const Array& array) {
-    return is_float(array.type) && array.type != DType::kF64 && array.shape == result.shape;
-  };
+  const auto is_narrow = [](DType type) { return is_float(type) && type != DType::kF64; };
   const std::vector<Step>& steps = problem.steps;
-  const bool adds = steps.size() == 1 && steps[0].op == Op::kAdd && !steps[0].quantized &&
-                    is_like_result(steps[0].operands[0]);
-  if ((steps.empty() || adds) && !problem.accumulator.data && is_like_result(result))
+  const bool adds = adds_whole_array(problem) && is_narrow(steps[0].operands[0].type);
+  if ((steps.empty() || adds) && !problem.accumulator.data && is_narrow(result.type))
     return launch(NormOutput{{result, length}, {adds ? steps[0].operands[0] : Array{}, length}});
   const Array values = {stream.workspace<Byte>(4 * result.elements()), DType::kF32, {}};
   launch(NormOutput{{values, length}, {Array{}, length}});

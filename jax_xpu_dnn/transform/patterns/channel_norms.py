@@ -42,7 +42,19 @@ class _ChannelNorm(Absorbing):
     result_to_kernel: Regrouping
     to_result: Regrouping
     statistics: tuple[tuple[int, Regrouping, np.dtype[Any]], ...]  # The further results.
+    x_type: Any  # As the kernels read it.
+    platform: str
     activation: tuple[NormActivation, ...] = ()
+
+    @property
+    def has_kernels(self) -> bool:
+        return self.out_dtype in norms.KERNEL_TYPES and channel_norms.has_kernels(
+            self.x_type,
+            self.platform,
+            groups=self.groups,
+            example_axes=self.example_axes,
+            out_dtype=self.out_dtype,
+        )
 
     def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
         # Widened before a broadcast, so that its gradient is added up before it is rounded.
@@ -81,7 +93,8 @@ class _ChannelNorm(Absorbing):
         return dataclasses.replace(self, activation=(fused,))
 
     def rounded_to(self, dtype: np.dtype[Any]) -> _ChannelNorm | None:
-        return dataclasses.replace(self, out_dtype=dtype) if dtype in norms.KERNEL_TYPES else None
+        rounded = dataclasses.replace(self, out_dtype=dtype)
+        return rounded if rounded.has_kernels else None
 
 
 def _reduced(match: Match) -> set[int]:
@@ -184,7 +197,7 @@ def _kernel_type(match: Match, kernel: _Axes) -> Any:
 
 
 def _replacement(graph: Graph, match: Match, platform: str) -> WithOperands | None:
-    if not norms.suits_kernels(match) or (kernel := _axes(graph, match)) is None:
+    if not norms.suits_kernels(match, platform) or (kernel := _axes(graph, match)) is None:
         return None
     between = functools.partial(Regrouping.between, sizes=match.shape)
     to_kernel = []
@@ -194,10 +207,7 @@ def _replacement(graph: Graph, match: Match, platform: str) -> WithOperands | No
             return None
         to_kernel.append((name, between(held, wanted)))
     (groups,), example_axes = shape_of((kernel.groups,), match.shape), len(kernel.examples)
-    x = _kernel_type(match, kernel)
-    if x is None or not channel_norms.has_kernels(
-        x, platform, groups=groups, example_axes=example_axes
-    ):
+    if (x := _kernel_type(match, kernel)) is None:
         return None
     result, moments = grouping(match.layouts[match.result]), (*kernel.examples, kernel.groups)
     statistics = dict(_statistics(graph, match))
@@ -214,7 +224,11 @@ def _replacement(graph: Graph, match: Match, platform: str) -> WithOperands | No
             (which, between(moments, grouping(match.layouts[value])), aval(value).dtype)
             for value, which in statistics.items()
         ),
+        x,
+        platform,
     )
+    if not function.has_kernels:
+        return None
     return WithOperands(function, [*match.arrays.values()], [*statistics])
 
 

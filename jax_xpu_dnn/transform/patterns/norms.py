@@ -77,10 +77,13 @@ CENTRED_IN_TWO_STEPS = _pattern(
 )
 
 
-def suits_kernels(match: Match) -> bool:
+def suits_kernels(match: Match, platform: str) -> bool:
     """Whether a norm has their types and epsilons, and a result for each element of x."""
     x, result = aval(match.arrays["x"]), aval(match.result)
     epsilons = match.scalars["epsilon"], match.scalars["epsilon_outside"]
+    # Over several GPUs a call may go back to XLA, with one more pass than the program had.
+    if platform == "cuda" and x.sharding.mesh.auto_axes and x.sharding.mesh.size > 1:
+        return False
     return (
         all(0 <= epsilon <= np.finfo(np.float32).max for epsilon in epsilons)
         and {x.dtype, result.dtype} <= KERNEL_TYPES
@@ -130,7 +133,7 @@ def _replacement(graph: Graph, match: Match, platform: str, *, centred: bool) ->
     rows = [axis for axis in range(rank) if shape[axis] != 1 and axis not in features]
     parameters = [move for name, move in moves.items() if name != "x"]
     if (
-        not suits_kernels(match)
+        not suits_kernels(match, platform)
         or not features
         or any(axes.regroups_from(eqn) is not None for eqn in match.eqns)
         # An operand with a value for each element is no parameter, but may become a fused step.
@@ -146,7 +149,11 @@ def _replacement(graph: Graph, match: Match, platform: str, *, centred: bool) ->
     order = (*(axis for axis in range(rank) if axis not in features), *features)
     moved = tuple((name, axes.compose(move, order)) for name, move in moves.items())
     rows_first = jax.ShapeDtypeStruct([shape[axis] for axis in order], aval(x).dtype)
-    if not norms.has_kernels(rows_first, platform, axes=len(features)):
+    varying = {*features, *(axis for axis in rows for move in parameters if move[axis] is not None)}
+    scale = tuple(shape[axis] if axis in varying else 1 for axis in order)
+    if not norms.has_kernels(
+        rows_first, platform, axes=len(features), scale=scale, out_dtype=result.dtype
+    ):
         return None
     return _Norm(centred, len(features), *epsilons, result.dtype, moved, inverse(order, rank))
 

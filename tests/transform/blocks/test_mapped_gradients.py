@@ -8,7 +8,7 @@ import pytest
 from tests.transform.checks import check_blocks, random
 
 pytestmark = [
-    pytest.mark.not_on_cuda,
+    pytest.mark.blocks,
     pytest.mark.usefixtures("native"),
 ]
 

@@ -25,7 +25,7 @@ from tests.transform.checks import (
 )
 
 pytestmark = [
-    pytest.mark.not_on_cuda,
+    pytest.mark.blocks,
     pytest.mark.usefixtures("native"),
 ]
 

@@ -27,6 +27,7 @@ from jax_xpu_dnn.transform.graph import axes
 from jax_xpu_dnn.transform.graph.graph import Graph, Replacement, aval, rebuild
 from jax_xpu_dnn.transform.passes import as_written
 from jax_xpu_dnn.transform.passes.contractions import call_of
+from jax_xpu_dnn.transform.passes.epilogues import residuals
 from jax_xpu_dnn.transform.passes.epilogues.chain_search import MAX_STEPS, Search, further_results
 from jax_xpu_dnn.transform.passes.epilogues.chains import Chain, takes_steps
 
@@ -109,7 +110,10 @@ def fuse(graph: Graph, context: Context) -> Graph:
         if search.is_taken(eqn):
             continue
         room = MAX_STEPS - len(call.steps) if context.fuses and takes_steps(call) else 0
-        chain = search.longest(Chain.of(eqn), room, may_keep=call.kept is None)
+        if residuals.takes_only_a_sum(call, context):
+            chain = residuals.sum_after(call, search.longest(Chain.of(eqn), min(room, 1)))
+        else:
+            chain = search.longest(Chain.of(eqn), room, may_keep=call.kept is None)
         is_cast = aval(chain.result).dtype != call.out_dtype
         is_moved = len(chain.eqns) > 1 and _with_free_transpose(
             call, chain.move, chain.call_type.ndim

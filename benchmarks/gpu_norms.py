@@ -1,0 +1,119 @@
+"""The norms on an NVIDIA GPU, beside stock JAX and a copy.
+
+The times are those of the GPU's kernels, from JAX's profiler. A row of batch norm or group norm
+times both passes together. "Once" is our bytes per second as a share of a copy's, with each pass's
+operands and results counted once. Such a norm must read x again if the chip cannot hold it. "Both
+walks" counts those reads too, so it exceeds 100% where the chip saves them.
+"""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks import common
+from benchmarks.norm_cases import ChannelNorm, RowNorm
+from models import timing
+
+_CALLS = 5
+
+
+def _cases() -> Iterator[RowNorm | ChannelNorm]:
+    def images(batch: int, side: int, channels: int, *fused: object) -> ChannelNorm:
+        return ChannelNorm("bf16", (batch, side, side, channels), *fused)
+
+    yield images(64, 112, 96, "relu6")
+    yield images(64, 112, 16)
+    yield images(64, 56, 144, "silu")
+    yield images(64, 56, 256, "relu", True)
+    yield images(64, 28, 128, "relu")
+    yield images(64, 14, 576, "relu6")
+    yield images(64, 7, 160)
+    yield images(64, 7, 2048, "relu", True)
+    yield images(32, 64, 128, "silu", False, 32)
+    yield images(32, 16, 256, "silu", False, 32)
+    yield ChannelNorm("f32", (64, 56, 56, 128), "relu")
+    for backward in False, True:
+        yield RowNorm("bf16", 1 << 19, 96, backward)
+        yield RowNorm("bf16", 12544, 384, backward)
+        yield RowNorm("bf16", 1 << 16, 768, backward)
+        yield RowNorm("bf16", 1 << 14, 4096, backward, centred=False)
+        yield RowNorm("f32", 1 << 15, 1024, backward)
+    yield RowNorm("bf16", 1 << 16, 768, residual=True)
+
+
+def kernel_seconds(runs: Mapping[str, timing.Run]) -> dict[str, float]:
+    """For each run, the median time of a call's kernels on the GPU. The runs take turns."""
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level, options.enable_hlo_proto = 0, False
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            for name, run in [*runs.items()] * _CALLS:
+                with jax.profiler.TraceAnnotation(name):
+                    jax.block_until_ready(run())
+        profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+    kernels, calls = [], []
+    for plane in profile.planes:
+        for line in plane.lines:
+            if "GPU" in plane.name and "Stream" in line.name:
+                kernels += [(event.start_ns, event.duration_ns) for event in line.events]
+            calls += [event for event in line.events if event.name in runs]
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for call in calls:
+        own = (length for start, length in kernels if call.start_ns <= start < call.end_ns)
+        times[call.name].append(sum(own) / 1e9)
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def _prepare(case: RowNorm | ChannelNorm, backend: str) -> tuple[timing.Run, timing.Run, int, int]:
+    """Our run, JAX's, the bytes of operands and results, and those that a second walk reads."""
+    operands = jax.device_put(case.operands(), jax.devices()[0])
+    ours = common.compiled(case.in_jax(case.ours), *operands, backend=backend)
+    stock = common.compiled(case.in_jax(case.stock), *operands)
+    results = jax.tree.leaves(ours())
+    first_rows = (
+        result.reshape(-1)[: 1 << 16] for result in (results[0], jax.tree.leaves(stock())[0])
+    )
+    common.check_agreement(case.name, *first_rows, common.tolerance(operands[0].dtype))
+    once, size = sum(array.nbytes for array in (*operands, *results)), operands[0].nbytes
+    if isinstance(case, RowNorm):
+        return ours, stock, once, 0
+    # The backward pass reads x too, and the result if there is a residual.
+    return ours, stock, once + (1 + case.residual) * size, 3 * size
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", default="", metavar="REGEX", help="only rows whose name matches")
+    parser.add_argument("--backend", default="auto", help="our backend (default: auto)")
+    options = parser.parse_args(argv)
+    cases = common.select(list(_cases()), options.rows)
+    rows = {case.name: _prepare(case, options.backend) for case in cases}
+    source = jnp.ones(1 << 26)
+    runs = {"copy": common.compiled(jnp.negative, source)}
+    for name, (ours, stock, *_) in rows.items():
+        runs |= {f"our {name}": ours, f"stock {name}": stock}
+    times = kernel_seconds(runs)
+    copy_rate = 2 * source.nbytes / times["copy"]
+
+    device = jax.devices()[0].device_kind
+    print(f"Microseconds on {device}; jax {jax.__version__}.", end=" ")
+    print(f"A copy moves {copy_rate / 1e12:.2f} TB/s.\n")
+    table = timing.Table(["norm", "ours", "JAX", "speed-up", "once", "both walks"], rows)
+    speed_ups = {}
+    for name, (*_, once, again) in rows.items():
+        ours, stock = times[f"our {name}"], times[f"stock {name}"]
+        speed_ups[name] = stock / ours
+        shares = (f"{size / ours / copy_rate:.0%}" for size in (once, once + again))
+        table.row(name, f"{ours * 1e6:.0f}", f"{stock * 1e6:.0f}", f"{stock / ours:.2f}", *shares)
+    timing.summary("Speed-up over stock JAX", speed_ups)
+
+
+if __name__ == "__main__":
+    main()
