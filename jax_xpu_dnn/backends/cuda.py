@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ import numpy as np
 from jax.interpreters import mlir
 
 from jax_xpu_dnn.backends import ffi, loading
-from jax_xpu_dnn.core.call import Call
+from jax_xpu_dnn.core.call import Call, Kept
 from jax_xpu_dnn.core.factor import Format
 from jax_xpu_dnn.core.problem import Problem
 from jax_xpu_dnn.operations.convolution import Convolution
@@ -48,6 +49,8 @@ def operations() -> list[str]:
 
 
 def plan(call: Call, operands: Sequence[Any]) -> ffi.Plan:
+    if call.kept:  # The kernels keep only the accumulator, and lowering has XLA take it further.
+        call = dataclasses.replace(call, kept=Kept(0, call.real_type(operands)))
     return ffi.plan(extension(), call, operands)
 
 

@@ -46,6 +46,14 @@ def test_a_batch_norm_takes_no_second_pass(extension, name):
     assert (int(workspace) >= 4 * np.prod(shapes[0])) == (name == "div")
 
 
+def test_a_narrow_layer_with_a_bias_and_an_activation_has_a_gradient(extension):
+    def loss(x, w, bias):
+        return xdnn.convolution(x, w, bias, padding=1, post_ops="silu").sum()
+
+    text = lowered(jax.value_and_grad(loss), ((2, 8, 8, 3), (3, 3, 3, 8), (8,)))
+    assert our_calls(text) == ["workspace_convolution", "workspace_convolution_backward_data"]
+
+
 @pytest.mark.parametrize("groups", [1, 2])
 def test_auto_leaves_dense_work_to_xla_in_its_own_type(extension, groups):
     case = Case((2, 16, 16, 256), 256, stride=2, padding=1, groups=groups)
