@@ -25,11 +25,11 @@ _JAX_FILL = -0.7 * float(np.finfo(np.float32).max)
 
 
 def has_kernels(query: Any, key: Any, value: Any, platform: str, *, length_axis: int) -> bool:
-    """Whether the requested backend would attend over arrays of these types on our kernels."""
+    """Whether the requested backend would give plain attention over such arrays to a kernel."""
     problem = Attention(length_axis % len(query.shape), scale=1.0)
     call = Call(problem, query.dtype, requested_backend(), recognised=True)
     call, operands = call.join(Arrays(query, key, value))
-    return selection.select(call, operands, selection.Target(platform)).kernels is not None
+    return selection.select(call, operands, selection.Target(platform)).has_kernel
 
 
 def _results(

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_xpu_dnn.backends import cpu, cpu_choice, cuda, cuda_norms, ffi, sycl
+from jax_xpu_dnn.backends import cpu, cpu_choice, cuda, cuda_norms, cudnn, ffi, sycl
 from jax_xpu_dnn.backends.xla import generic, on_cpu, on_cuda, tapwise
 from jax_xpu_dnn.core.call import Call
 from jax_xpu_dnn.core.factor import Factor
@@ -67,10 +67,17 @@ class Choice:
     kernels: Kernels | None = None
     in_lax: Callable[..., list[jax.Array]] | None = None  # Takes the call and its operands.
 
+    @property
+    def has_kernel(self) -> bool:
+        """Whether a kernel that was written for the whole operation runs it: ours, or cuDNN's."""
+        return self.kernels is not None or self.in_lax is cudnn.evaluate
+
     def kernel_name(self, call: Call, operands: Sequence[Any]) -> str:
         """For people to read."""
         if self.kernels is not None:
             return self.kernels.plan(call, operands).kernel
+        if self.in_lax is cudnn.evaluate:
+            return "cuDNN's fused attention"
         if self.in_lax is tapwise.evaluate:
             return "lax.dot_general for each tap"
         stands_for = call.problem.as_lax(call)
@@ -146,6 +153,16 @@ def _in_lax(call: Call, operands: Sequence[Any], target: Target, reason: str) ->
     return Choice("xla", reason, in_lax=form.evaluate)
 
 
+def _attention_on_cuda(call: Call, operands: Sequence[Any], target: Target) -> Choice:
+    if target.exporting:
+        return _in_lax(call, operands, target, "an exported program must be portable")
+    if parts(operands, target) > 1:
+        return _in_lax(call, operands, target, "XLA cannot partition cuDNN's attention")
+    if reason := cudnn.obstacle(call, operands):
+        return _in_lax(call, operands, target, reason)
+    return Choice("xla", "cuDNN's kernels suit it", in_lax=cudnn.evaluate)
+
+
 def select(call: Call, operands: Sequence[Any], target: Target) -> Choice:
     """Resolves `call.backend` from shapes and types alone, for a call `as_it_runs`.
 
@@ -172,6 +189,8 @@ def select(call: Call, operands: Sequence[Any], target: Target) -> Choice:
         return Choice(call.backend, "requested", KERNELS[call.backend, target.platform])
     if target.platform == "oneapi":
         return _in_lax(call, operands, target, "our kernels have not been measured on an Intel GPU")
+    if target.platform == "cuda" and cudnn.serves(call):
+        return _attention_on_cuda(call, operands, target)
     if target.platform == "cuda" and not target.exporting:
         cuda.warn_if_unusable()
     obstacle = _obstacle("native", call, operands, target)

@@ -8,12 +8,15 @@ from jax_xpu_dnn.compat.versions import refuses_handler
 
 # isort: split
 from jax_xpu_dnn.compat.avals import (
+    automatic_devices,
     defers_a_sum,
     is_partitioned,
     known_shape,
     type_of,
     varying_axes,
+    without_uncommitted,
 )
+from jax_xpu_dnn.compat.cudnn import Card, FusedAttention, cuda_card, has_fused_attention
 from jax_xpu_dnn.compat.equations import (
     AXIS_PARAMETER,
     CALLS,
@@ -100,16 +103,20 @@ __all__ = [
     "ELEMENTWISE",
     "PER_AXIS_PARAMETERS",
     "REDUCTIONS",
+    "Card",
     "Event",
+    "FusedAttention",
     "Instruction",
     "NamedFunction",
     "WithoutBias",
     "allow_jax_partitioning",
+    "automatic_devices",
     "belongs_to",
     "bind",
     "bind_custom_call",
     "callback_of",
     "compiled_count",
+    "cuda_card",
     "current_trace",
     "custom_jvp_rule",
     "defers_a_sum",
@@ -117,6 +124,7 @@ __all__ = [
     "forget_failed_calls",
     "frames_of",
     "function_name",
+    "has_fused_attention",
     "has_references",
     "has_side_effects",
     "in_form_of",
@@ -172,4 +180,5 @@ __all__ = [
     "unknown_parameters",
     "varying_axes",
     "with_constants_as_inputs",
+    "without_uncommitted",
 ]

@@ -98,8 +98,9 @@ class Attention(HasBackward):
         problem = dataclasses.replace(self, length_axis=self.length_axis + 1)
         return problem, places._replace(query=0, key=keys, value=keys)
 
-    def _conditions(self, arrays: Arrays, queries: int, keys: int) -> list[jax.Array]:
+    def conditions(self, arrays: Arrays) -> list[jax.Array]:
         """Masks that must all allow a score."""
+        queries, keys = (x.shape[self.length_axis] for x in arrays[:2])
         query_index, key_index = jnp.arange(queries)[:, None], jnp.arange(keys)
         found = [] if arrays.mask is None else [arrays.mask]
         for distance, limit in zip(
@@ -125,7 +126,7 @@ class Attention(HasBackward):
         bias = None if arrays.bias is None else arrays.bias.astype(real_type)
         if bias is not None and not self.bias_after_mask:
             scores += bias
-        for allowed in self._conditions(arrays, *scores.shape[-2:]):
+        for allowed in self.conditions(arrays):
             scores = jnp.where(allowed, scores, self.fill)
         if bias is not None and self.bias_after_mask:
             scores += bias

@@ -43,6 +43,11 @@ class Context:
         return self.platform == "cpu" and self.backend in ("auto", "native")
 
     @property
+    def runs_on_cuda_by_choice(self) -> bool:
+        """Whether the program is for an NVIDIA GPU, where "auto" leaves most layers to XLA."""
+        return self.platform == "cuda" and self.backend == "auto"
+
+    @property
     def runs_on_sycl_kernels(self) -> bool:
         return selection.KERNELS.get((self.backend, self.platform)) is sycl
 

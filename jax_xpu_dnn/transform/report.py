@@ -115,10 +115,10 @@ def _multiply_adds_of_lax(eqn: JaxprEqn) -> Any:
     return results * terms // math.prod(eqn.params["lhs_dilation"])  # Holes do not count.
 
 
-def _record_of_lax(eqn: JaxprEqn, callers: Sequence[JaxprEqn], layer: str) -> Record:
+def _record_of_lax(eqn: JaxprEqn, callers: Sequence[JaxprEqn], layer: str, platform: str) -> Record:
     name, shapes = eqn.primitive.name, tuple(aval(x).shape for x in (*eqn.invars, *eqn.outvars))
     reasons = (*map(why_not_entered, callers), contractions.why_lax_keeps(eqn))
-    reason = "; ".join(filter(None, reasons)) or as_written.reason(eqn)
+    reason = "; ".join(filter(None, reasons)) or as_written.reason(eqn, platform)
     op, flops = "matmul" if name == "dot_general" else "convolution", 2 * _multiply_adds_of_lax(eqn)
     return Record(op, shapes, "xla", f"lax.{name}", reason, (), layer, flops)
 
@@ -161,7 +161,9 @@ def record_of(
     *callers, eqn = path
     if call := contractions.call_of(eqn):
         return _record_of_call(eqn, call, layer, target, lists_all, kernel_name)
-    return _record_of_lax(eqn, callers, layer) if contractions.is_lax_contraction(eqn) else None
+    if contractions.is_lax_contraction(eqn):
+        return _record_of_lax(eqn, callers, layer, target.platform)
+    return None
 
 
 def report_of(

@@ -15,8 +15,10 @@ from jax_xpu_dnn.transform.passes import (
     contractions,
     dequantized,
     invariants,
+    launches,
     layout,
     master_weights,
+    siblings,
     splits,
 )
 from jax_xpu_dnn.transform.passes.epilogues import (
@@ -48,6 +50,7 @@ PASSES: list[Pass] = [
     sum_pools.replace,
     dequantized.replace,
     splits.split_weights,
+    siblings.join,
     contractions.replace,
     obstacles.split_rows,
     activation_gradients.replace,
@@ -62,6 +65,7 @@ PASSES: list[Pass] = [
     recomputation.recompute,
     sums.replace,
     concatenations.replace,
+    launches.share,
     _rewrite_nested_programs,
     # After the layout, which decides what is fast. It is last because its pools are nested
     # programs with a pool inside, which would be entered without end.

@@ -47,3 +47,8 @@ def test_symbolic_sizes_take_values():
     assert compat.known_shape(shape, {"b": 5}) == (16, 2, 7), "JAX evaluates them differently"
     assert compat.known_shape([shape[0] * 2**40], {"b": 5}) == (2**44,), "it overflows"
     assert compat.known_shape(shape) == (13, 2, 7), "JAX lists their symbols differently"
+
+
+def test_only_uncommitted_arrays_are_left_out():
+    free, tied = jax.device_put(1.0), jax.device_put(2.0, jax.devices()[0])
+    assert list(map(id, compat.without_uncommitted([free, tied, None]))) == [id(tied), id(None)]

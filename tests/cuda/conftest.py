@@ -1,7 +1,9 @@
 import jax
 import pytest
 
+import jax_xpu_dnn as xdnn
 from jax_xpu_dnn.backends import cuda
+from tests.cuda import cudnn_stand_in
 
 
 @pytest.fixture
@@ -17,4 +19,13 @@ def gpu(request):
         pytest.skip("needs an NVIDIA GPU")
     request.getfixturevalue("extension")
     with jax.default_matmul_precision("default"):
+        yield
+
+
+@pytest.fixture
+def auto_on_cuda(monkeypatch):
+    """What "auto" does on an NVIDIA GPU. Without one, it runs on the CPU with cuDNN's stand-in."""
+    if "NVIDIA" not in jax.devices()[0].device_kind:
+        cudnn_stand_in.install(monkeypatch)
+    with xdnn.use_backend("auto"):
         yield

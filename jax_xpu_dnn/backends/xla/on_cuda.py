@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
 
-from jax_xpu_dnn.backends.xla import generic
+from jax_xpu_dnn.backends.xla import generic, short_gelu
 from jax_xpu_dnn.core.call import Call
 from jax_xpu_dnn.operations.convolution import Convolution, Pass, channels_last
+from jax_xpu_dnn.operations.elementwise import Elementwise
 from jax_xpu_dnn.operations.matmul import Matmul
 
 
@@ -126,4 +127,16 @@ def _convolve(
     return problem.sums(call, lhs, rhs, sum_type, form if _is_ordinary(problem) else None)
 
 
-evaluate = functools.partial(generic.evaluate, forms={Matmul: _multiply, Convolution: _convolve})
+def _is_short_gelu(call: Call, operands: Sequence[jax.Array]) -> bool:
+    names = [step.name for step in call.steps]
+    is_narrow = all(x.itemsize == 2 for x in (call.out_dtype, *(x.dtype for x in operands)))
+    is_alone = isinstance(call.problem, Elementwise) and len(names) == 1 and call.backend == "auto"
+    return is_alone and is_narrow and names[0] in short_gelu.FORMULAS
+
+
+def evaluate(call: Call, *operands: jax.Array) -> list[jax.Array]:
+    if _is_short_gelu(call, operands):
+        v, *others = (x.astype(np.float32) for x in operands)
+        result = short_gelu.FORMULAS[call.steps[0].name](v, *others)
+        return [result.astype(call.out_dtype), *call.kept_value(v, others)]
+    return generic.evaluate(call, *operands, forms={Matmul: _multiply, Convolution: _convolve})

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 from jax.extend import backend
 
+from jax_xpu_dnn import compat
 from jax_xpu_dnn.backends.selection import Target
 from jax_xpu_dnn.transform.calling.options import Options
 
@@ -22,7 +23,7 @@ def _platforms() -> dict[Any, str]:
 
 def _shardings(values: Iterable[Any]) -> Iterator[Any]:
     """Those that tie a program to devices. An uncommitted array follows the program instead."""
-    for value in values:
+    for value in compat.without_uncommitted(values):
         if isinstance(value, jax.core.Tracer):
             continue
         if type(value) is jax.ShapeDtypeStruct or (

@@ -1,8 +1,8 @@
-"""The convolutions and matmuls that "auto" does not touch on a CPU.
+"""The convolutions and matmuls that "auto" does not touch.
 
 A call of ours can still go to XLA at lowering, but in a canonical form. What XLA makes of a thin
 operation depends on the order of its axes and on its neighbours, so only the user's own equation
-is sure to be as fast as under `jax.jit`.
+is sure to be as fast as under `jax.jit`. On an NVIDIA GPU that holds for every matmul.
 """
 
 from __future__ import annotations
@@ -91,6 +91,10 @@ def _is_our_choice(backend: str, platform: str, arrays: Sequence[Any]) -> bool:
     return backend == "auto" and platform == "cpu" and not is_symbolic
 
 
+def always_stays(eqn: JaxprEqn, context: Context) -> bool:
+    return context.runs_on_cuda_by_choice and eqn.primitive.name == "dot_general"
+
+
 def is_possible(eqn: JaxprEqn, context: Context) -> bool:
     """Whether the choice is ours to make, and the sizes are known."""
     arrays = list(map(aval, (*eqn.invars, *eqn.outvars)))
@@ -156,11 +160,13 @@ def is_faster(
     )
 
 
-def reason(eqn: JaxprEqn) -> str:
+def reason(eqn: JaxprEqn, platform: str) -> str:
     """Why an equation stayed as it was written, for `explain`."""
     lhs, rhs, result = map(aval, (*eqn.invars, *eqn.outvars))
     if eqn.primitive.name != "dot_general":
         return "with so few channels or pixels, XLA's loop is faster than our kernels"
+    if platform == "cuda":
+        return "XLA is faster at a matmul"
     problem = from_dimension_numbers(eqn.params["dimension_numbers"], lhs.ndim, rhs.ndim)
     call = Call(problem, result.dtype, "auto", lax.Precision.DEFAULT)
     return cpu_choice.left_to_xla(call, (lhs, rhs)) or "XLA is faster at it as it is written"

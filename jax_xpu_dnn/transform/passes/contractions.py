@@ -83,6 +83,8 @@ def _try_to_replace(builder: Builder, graph: Graph, eqn: JaxprEqn, context: Cont
     if reason := why_lax_keeps(eqn):
         request.require_fallback(reason)
         return False
+    if as_written.always_stays(eqn, context):
+        return False
     special = convolution_gradients.recognise(graph, eqn) or casts.see_through(graph, eqn, context)
     typed, operands = translation(eqn), list(eqn.invars)
     if special:

@@ -62,7 +62,7 @@ def move_in(graph: Graph, context: Context) -> Graph:
     """A backward loop gets them too, so that it still computes with what the forward loop does."""
     callers = [eqn for eqn in graph.eqns if compat.invariant_operands(eqn)]
     bodies = {eqn.params["jaxpr"] for eqn in callers}
-    has_kernels = context.platform == "cpu" or context.runs_on_sycl_kernels
+    has_kernels = context.platform in ("cpu", "cuda") or context.runs_on_sycl_kernels
     if not has_kernels or not any(map(_may_have_attention, bodies)):
         return graph
     program = functools.cache(_with_known_inputs)

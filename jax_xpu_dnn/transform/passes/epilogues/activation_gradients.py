@@ -6,26 +6,27 @@
              dx = elementwise(dy, x, steps=[silu_gradient])
 
 Only x then lives from one pass to the other, and `fusion` moves the steps into the calls that give
-x and dy. On a GPU, XLA fuses these loops well.
+x and dy. On an NVIDIA GPU, XLA fuses these loops well, except for the exact GELU in 16 bits: it
+stores two more arrays for the backward pass, and takes long over `erfc`.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from jax_xpu_dnn import primitives
+from jax_xpu_dnn import compat, primitives
 from jax_xpu_dnn.core.epilogue import Step
 from jax_xpu_dnn.core.types import accumulator_type
 from jax_xpu_dnn.operations.elementwise import one_step
 from jax_xpu_dnn.transform.context import Context
 from jax_xpu_dnn.transform.graph.backward import Backward, Finder
-from jax_xpu_dnn.transform.graph.graph import Atom, Graph, Replacement, aval, rebuild
+from jax_xpu_dnn.transform.graph.graph import Atom, Graph, Replacement, aval, rebuild, variables
 from jax_xpu_dnn.transform.graph.numbering import addends
 from jax_xpu_dnn.transform.passes.contractions import call_of
 from jax_xpu_dnn.transform.passes.epilogues import chains
@@ -108,7 +109,34 @@ def _replacements(
     ]
 
 
+def _before_error_functions(graph: Graph) -> Iterator[Var]:
+    """The 16-bit values that a sign and a scale may take to `erf` or `erfc`, the earliest first."""
+    for eqn in graph.eqns:
+        if compat.known_name(eqn) in ("erf", "erfc") and aval(eqn.invars[0]).dtype.itemsize == 2:
+            values = [*variables(eqn.invars)]
+            for _ in range(2):
+                producers = filter(None, map(graph.producer, values))
+                values = [var for each in producers for var in variables(each.invars)]
+                yield from values
+
+
+def _exact_gelus(graph: Graph, backend: str) -> list[Replacement]:
+    finder, taken, replacements = Finder(graph), set[Var](), list[Replacement]()
+    for x in dict.fromkeys(_before_error_functions(graph)):
+        found = activations.find(graph, x)
+        if found is None or found[0].name != "gelu_erf":
+            continue
+        if _is_whole(graph, x, found[1], []) and not aval(x).weak_type:  # It has no backward pass.
+            run = functools.partial(_run, Step("gelu_erf"), None, backend)
+            replacements.append(Replacement(found[1][-1], run, [x]))
+        else:
+            replacements += _replacements(graph, finder, x, found, backend, taken)
+    return replacements
+
+
 def replace(graph: Graph, context: Context) -> Graph:
+    if context.fuses and context.runs_on_cuda_by_choice:
+        return rebuild(graph, _exact_gelus(graph, context.backend))
     if not (context.fuses and context.runs_on_cpu_kernels):
         return graph
     finder, taken = Finder(graph), set[Var]()

@@ -15,8 +15,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
 
 from jax_xpu_dnn import primitives
+from jax_xpu_dnn.backends import selection
 from jax_xpu_dnn.core.call import Call, Kept
 from jax_xpu_dnn.core.permutations import inverse
 from jax_xpu_dnn.core.problem import Problem
@@ -98,6 +100,15 @@ def _run(platform: str, fusion: _Fusion, *values: jax.Array) -> list[jax.Array]:
     return results
 
 
+def _is_better_apart(eqn: JaxprEqn, call: Call, chain: Chain) -> bool:
+    """On a GPU, for a call that XLA runs. Steps are in f32, and XLA gives cuDNN a bias, a residual
+    or a ReLU only in the layer's own type. It gives it no scale, which `freeze` may fold."""
+    if any(step.name == "mul" for step in chain.steps):
+        return False
+    call, types = call.types_as_it_runs(list(map(aval, eqn.invars)))
+    return selection.select(call, types, selection.Target("cuda")).kernels is None
+
+
 def fuse(graph: Graph, context: Context) -> Graph:
     """Without `context.fuses`, it only folds transposes into the results of matmuls."""
     search, replacements = Search(graph, for_cpu=context.runs_on_cpu_kernels), []
@@ -118,7 +129,9 @@ def fuse(graph: Graph, context: Context) -> Graph:
         is_moved = len(chain.eqns) > 1 and _with_free_transpose(
             call, chain.move, chain.call_type.ndim
         )
-        if chain.steps or is_cast or is_moved:
+        if not (chain.steps or is_cast or is_moved):
+            continue
+        if not (context.runs_on_cuda_by_choice and _is_better_apart(eqn, call, chain)):
             run = functools.partial(_run, context.platform, _Fusion.of(call, chain))
             operands, results = (
                 [*eqn.invars, *chain.sources],

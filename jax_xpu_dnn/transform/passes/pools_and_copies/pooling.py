@@ -3,8 +3,9 @@
     before:  select_and_scatter_add(dy, x)
     after:   winner = the tap that each window selects;  sum(where(winner == tap, dy, 0))
 
-XLA's CPU compiler turns lax's gradient, `select_and_scatter_add`, into a serial scatter. Here each
-window records which of its taps won, and each input element gathers from the windows that hold it.
+XLA turns lax's gradient, `select_and_scatter_add`, into a scatter: a serial one on a CPU, and one
+with atomics on a GPU. Here each window records which of its taps won, and each input element
+gathers from the windows that hold it.
 A pool that has not been differentiated yet gets a derivative rule that does the same.
 """
 
@@ -233,7 +234,7 @@ def _pool_of(eqn: JaxprEqn) -> _Pool | None:
 
 
 def replace(graph: Graph, context: Context) -> Graph:
-    if context.platform != "cpu":
+    if context.platform not in ("cpu", "cuda"):
         return graph
     replacements = []
     for eqn in graph.eqns:

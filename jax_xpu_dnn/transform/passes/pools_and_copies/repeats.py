@@ -3,7 +3,7 @@
     before:  gather(x, [0, 0, 1, 1, ...])         scatter_add(zeros, [0, 0, 1, 1, ...], dy)
     after:   repeat(x, 2)                         dy[0::2] + dy[1::2]
 
-`jax.image.resize` spells its "nearest" so, and XLA's scatter runs on one core.
+`jax.image.resize` spells its "nearest" so, and XLA's scatter takes one core, or a GPU's atomics.
 """
 
 from __future__ import annotations
@@ -67,7 +67,7 @@ def _replacement(graph: Graph, eqn: JaxprEqn) -> Replacement | None:
 
 
 def replace(graph: Graph, context: Context) -> Graph:
-    if context.platform != "cpu":
+    if context.platform not in ("cpu", "cuda"):
         return graph
     found = (eqn for eqn in graph.eqns if compat.known_name(eqn) in ("gather", "scatter-add"))
     return rebuild(graph, list(filter(None, (_replacement(graph, eqn) for eqn in found))))

@@ -10,12 +10,14 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+from jax_xpu_dnn import compat, primitives
 from jax_xpu_dnn.api import attention
+from jax_xpu_dnn.backends import selection
 from jax_xpu_dnn.core.precision import Level, precision_level
 from jax_xpu_dnn.transform.graph import masks
 from jax_xpu_dnn.transform.graph.conditions import Condition
 from jax_xpu_dnn.transform.graph.dimensions import Layout
-from jax_xpu_dnn.transform.graph.graph import Atom, Graph, aval, variables
+from jax_xpu_dnn.transform.graph.graph import Atom, Graph, aval, distinct, variables
 from jax_xpu_dnn.transform.graph.matcher import Match
 from jax_xpu_dnn.transform.patterns.attention import spellings
 from jax_xpu_dnn.transform.patterns.attention.arrangement import Arrangement, View, arrange
@@ -177,6 +179,17 @@ def _masks(
     return masking, tuple(part for part in selecting if part not in allowed)
 
 
+def _suits_cudnn(function: Attention, types: Sequence[Any]) -> bool:
+    """Unlike our kernels, cuDNN takes only some masks. For the rest, the program's form is best."""
+    eqns = distinct(jax.make_jaxpr(function)(*types).eqns)
+    call, eqn = next(
+        (x, eqn) for eqn in eqns if (x := primitives.call_of(eqn.primitive, eqn.params))
+    )
+    operands = list(map(aval, eqn.invars))
+    target = selection.Target("cuda", max(map(compat.automatic_devices, operands)))
+    return selection.select(call, operands, target).has_kernel
+
+
 def replacement(graph: Graph, match: Match, platform: str) -> WithOperands | None:
     products = [eqn for eqn in match.eqns if eqn.primitive.name == "dot_general"]
     if len(products) != 2 or not _fits(match, products) or (fill := _fill(graph, match)) is None:
@@ -222,4 +235,6 @@ def replacement(graph: Graph, match: Match, platform: str) -> WithOperands | Non
         View.of(computed, match.layouts[match.result].dimensions),
         aval(match.result).shape,
     )
+    if platform == "cuda" and not _suits_cudnn(function, tuple(map(aval, reader.operands))):
+        return None
     return WithOperands(function, reader.operands)
