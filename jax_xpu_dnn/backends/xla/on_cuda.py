@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,6 +27,11 @@ def _transposed(
 
 # XLA counts the terms of some shorter sums twice.
 _SHORTEST_INT8_SUM = 64
+
+# XLA pads the channels of a convolution to a multiple of this, for the tensor cores.
+_CUDNN_CHANNELS = 8
+# With fewer taps, the matmuls of a patch layer are too thin for cuBLAS.
+_LARGE_PATCH = 32
 
 
 def _padding(problem: Convolution) -> list[tuple[int, int]]:
@@ -76,6 +82,40 @@ def _as_cudnn_takes_it(
     return _transposed(lambda x: forward(x, w), result, lhs)
 
 
+def _has_patches(problem: Convolution, channels: int) -> bool:
+    """Whether large windows lie side by side, with channels that cuDNN would have to pad."""
+    if problem.kernel_size != problem.stride or problem.groups > 1 or not isinstance(channels, int):
+        return False
+    return channels % _CUDNN_CHANNELS != 0 and math.prod(problem.kernel_size) >= _LARGE_PATCH
+
+
+def _as_product_of_patches(
+    problem: Convolution, lhs: jax.Array, rhs: jax.Array, **options: Any
+) -> jax.Array:
+    """A matmul whose rows are the windows."""
+    taps, outputs = problem.kernel_size, problem.output_size
+    axes = list(zip(problem.padding, outputs, taps, problem.input_size, strict=True))
+    edges = [(0, 0, 0), *((low, m * k - n - low, 0) for low, m, k, n in axes), (0, 0, 0)]
+    rank = len(taps)
+
+    def patches(x: jax.Array) -> jax.Array:
+        x = lax.pad(x, np.zeros((), x.dtype), edges)
+        x = x.reshape(x.shape[0], *(size for _, m, k, _ in axes for size in (m, k)), x.shape[-1])
+        order = 0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), 2 * rank + 1
+        return x.transpose(order).reshape(x.shape[0] * math.prod(outputs), -1)
+
+    def product(a: jax.Array, b: jax.Array, a_axis: int, b_axis: int) -> jax.Array:
+        a, b = (x.reshape(-1, x.shape[-1]) for x in (a, b))
+        numbers = ((a_axis,), (b_axis,)), ((), ())
+        return lax.dot_general(a, b, numbers, options["precision"])
+
+    shape = problem.result_shape(lhs.shape, rhs.shape)
+    lhs, rhs = (x.astype(options["preferred_element_type"]) for x in (lhs, rhs))
+    if problem.kind is Pass.DATA:
+        return _transposed(patches, lax.full_like(lhs, 0, shape=shape), product(lhs, rhs, 1, 1))
+    return product(patches(lhs), rhs, int(problem.kind is Pass.FORWARD), 0).reshape(shape)
+
+
 def _may_round_sums(call: Call) -> bool:
     """Whether 16-bit sums may take the result's type before the epilogue, as in stock JAX.
 
@@ -122,9 +162,12 @@ def _convolve(
 ) -> jax.Array:
     if np.issubdtype(sum_type, np.integer):  # cuDNN has no convolution of integers.
         return _in_float64(_convolve, call, lhs, rhs, sum_type)
-    form = functools.partial(problem.over_outer_axes, _as_cudnn_takes_it)
     sum_type = _float_sum_type(call, lhs, rhs, sum_type)
-    return problem.sums(call, lhs, rhs, sum_type, form if _is_ordinary(problem) else None)
+    if not _is_ordinary(problem):
+        return problem.sums(call, lhs, rhs, sum_type)
+    channels = problem.weights_shape(lhs.shape, rhs.shape)[-2]
+    form = _as_product_of_patches if _has_patches(problem, channels) else _as_cudnn_takes_it
+    return problem.sums(call, lhs, rhs, sum_type, functools.partial(problem.over_outer_axes, form))
 
 
 def _is_short_gelu(call: Call, operands: Sequence[jax.Array]) -> bool:
