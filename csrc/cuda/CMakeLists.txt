@@ -5,7 +5,7 @@ if(NOT CMAKE_CUDA_COMPILER)
   message(FATAL_ERROR "JAX_XPU_DNN_CUDA=ON needs nvcc, from the CUDA toolkit 12 or later, and none "
                       "was found. Put it on the PATH, or set CUDACXX to its path.")
 endif()
-set(CMAKE_CUDA_ARCHITECTURES 80-real 90 CACHE STRING "Machine code for 8.0 and 9.0, and PTX")
+include(architectures.cmake)
 enable_language(CUDA)
 set(CMAKE_CUDA_STANDARD 20)
 # CMake 3.25.1, as in Debian 12, does not know this flag.
@@ -20,6 +20,7 @@ set_source_files_properties(${GPU_SOURCES} PROPERTIES LANGUAGE CUDA)
 add_library(cuda_backend STATIC ${GPU_SOURCES}
   depthwise/depthwise.cu
   depthwise/depthwise_gradient.cu
+  loading.cu
   narrow/narrow.cu
   narrow/narrow_gradient.cu
   narrow/supergroups.cu
@@ -36,10 +37,11 @@ add_library(cuda_backend STATIC ${GPU_SOURCES}
 # The activations that these have inline divide within 2 ulp, and so need no subroutine.
 set_source_files_properties(depthwise/depthwise.cu narrow/narrow.cu toeplitz/toeplitz.cu
                             PROPERTIES COMPILE_OPTIONS -prec-div=false)
-target_include_directories(cuda_backend PUBLIC ..)
 # The norms divide once for each row or channel, where 2 ulp are enough too.
 set_source_files_properties(norm/channel_norm.cu norm/row_norm.cu
                             PROPERTIES COMPILE_OPTIONS -prec-div=false)
+target_include_directories(cuda_backend PUBLIC ..)
+target_link_options(cuda_backend INTERFACE LINKER:--wrap=__cudaRegisterFunction)  # See loading.cu.
 # Plans are aggregates that are filled in step by step, and the host compiler has no `unroll`.
 target_compile_options(cuda_backend PRIVATE --expt-relaxed-constexpr -Xfatbin=-compress-all
   -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers,-Wno-unknown-pragmas

@@ -154,17 +154,4 @@ XDNN_INSTANTIATE(Softmax)
 XDNN_INSTANTIATE(Attention)
 #undef XDNN_INSTANTIATE
 
-std::string device_error() {
-  int driver = 0, count = 0;
-  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) return {};
-  if (cudaGetDeviceCount(&count) == cudaErrorInsufficientDriver)
-    return "the driver is older than the CUDA toolkit that built the extension";
-  for (int device = 0; device < count; ++device) {
-    int major = 0;
-    check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
-    if (major < 8) return "GPU " + std::to_string(device) + " has a compute capability below 8.0";
-  }
-  return {};
-}
-
 }  // namespace xdnn::cuda

@@ -29,7 +29,4 @@ void dry_run(const AnyProblem& problem, Allocate allocate);
 template <class AnyProblem>
 PlanSummary describe(const AnyProblem& problem);
 
-// Why this machine's driver or one of its GPUs cannot run the kernels. Empty without a driver.
-std::string device_error();
-
 }  // namespace xdnn::cuda

@@ -30,10 +30,18 @@ extension = loading.Extension(
 )
 
 
+def _own_gpus() -> list[int]:
+    """CUDA's numbers for the GPUs that JAX uses in this process."""
+    try:
+        return [device.local_hardware_id for device in jax.local_devices(backend="cuda")]
+    except RuntimeError:
+        return []
+
+
 @functools.cache
 def load_error() -> str | None:
     """Why the extension is unusable, if it is. A machine without a driver can still lower calls."""
-    return extension.error or extension().device_error() or None
+    return extension.error or extension().device_error(_own_gpus()) or None
 
 
 @functools.cache

@@ -1,6 +1,8 @@
 #include "cuda/narrow/supergroups.h"
 
+#include <cstdlib>
 #include <numeric>
+#include <string_view>
 #include <utility>
 
 #include "gpu/device/epilogue.h"
@@ -144,6 +146,13 @@ std::pair<Shape, Index> choose_factors(const Convolution& problem) {
   return {factors, copies};
 }
 
+// NVIDIA's libraries read this variable too, and also only once.
+bool is_tf32_forbidden() {
+  static const char* const value = std::getenv("NVIDIA_TF32_OVERRIDE");
+  static const bool forbidden = value && std::string_view(value) == "0";
+  return forbidden;
+}
+
 }  // namespace
 
 Images Folding::read(const Array& array, Stream& stream) const {
@@ -181,7 +190,7 @@ void Folding::unfold(const Convolution& problem, const Array& sums, Stream& stre
 std::optional<Arrangement> arrange(const Convolution& problem) {
   constexpr Index kMostSourceBytes = 512;
   const DType type = problem.lhs.type;
-  if (type == DType::kF32 && problem.highest_precision) return {};
+  if (type == DType::kF32 && (problem.highest_precision || is_tf32_forbidden())) return {};
   const auto [factors, copies] = choose_factors(problem);
   const Folding x = make_folding(problem, true, factors),
                 y = make_folding(problem, false, {1, 1, copies});

@@ -7,6 +7,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "cuda/loading.h"
 #include "cuda/operations.h"
 #include "ffi/decode/attention.h"
 #include "ffi/decode/channel_norm.h"
@@ -76,10 +77,40 @@ struct WithWorkspace : Cuda {
   }
 };
 
+// XLA calls this for each of a program's custom calls before it starts any of the program's
+// kernels.
+XLA_FFI_Error* initialize(XLA_FFI_CallFrame* frame) {
+  static const auto* const bound = ffi::Ffi::BindInitialize()
+                                       .RemainingArgs()
+                                       .RemainingRets()
+                                       .To([](ffi::RemainingArgs, ffi::RemainingRets) {
+                                         try {
+                                           cuda::load_kernels();
+                                           return ffi::Error::Success();
+                                         } catch (...) {
+                                           return current_error();
+                                         }
+                                       })
+                                       .release();
+  return bound->Call(frame);
+}
+
+// For each target, its handlers by stage.
 nb::dict registrations() {
   Handlers handlers = EntryPoints<WithAllocator>::handlers("jax_xpu_dnn_");
   handlers.merge(EntryPoints<WithWorkspace>::handlers("jax_xpu_dnn_workspace_"));
-  return capsules(handlers);
+  nb::dict targets;
+  for (const auto& [name, execute] : handlers)
+    targets[name.c_str()] = capsules({{"initialize", initialize}, {"execute", execute}});
+  return targets;
+}
+
+nb::dict inventory() {
+  const auto [kernels, devices] = cuda::inventory();
+  nb::dict named;
+  named["kernels"] = kernels;
+  named["devices"] = devices;
+  return named;
 }
 
 }  // namespace
@@ -88,5 +119,6 @@ nb::dict registrations() {
 NB_MODULE(_cuda, module) {
   xdnn::define_handlers(module, xdnn::registrations);
   module.def("device_error", xdnn::cuda::device_error);
+  module.def("inventory", xdnn::inventory);
   xdnn::define_plan(module, xdnn::EntryPoints<xdnn::WithWorkspace>::planners());
 }
