@@ -31,11 +31,16 @@ add_library(cuda_backend STATIC ${GPU_SOURCES}
   shared/output.cu
   shared/partial_sums.cu
   shared/tiling.cu
+  sliding/channels.cu
+  sliding/channels_gradient.cu
+  sliding/groups.cu
+  sliding/groups_gradient.cu
   toeplitz/planes.cu
   toeplitz/toeplitz.cu
   toeplitz/toeplitz_gradient.cu)
 # The activations that these have inline divide within 2 ulp, and so need no subroutine.
-set_source_files_properties(depthwise/depthwise.cu narrow/narrow.cu toeplitz/toeplitz.cu
+set_source_files_properties(depthwise/depthwise.cu narrow/narrow.cu sliding/channels.cu
+                            sliding/groups.cu toeplitz/toeplitz.cu
                             PROPERTIES COMPILE_OPTIONS -prec-div=false)
 # The norms divide once for each row or channel, where 2 ulp are enough too.
 set_source_files_properties(norm/channel_norm.cu norm/row_norm.cu

@@ -13,6 +13,14 @@ namespace xdnn::cuda {
 // an empty one if their kernel cannot take the problem.
 using Launch = std::function<void(gpu::Stream&)>;
 
+// One channel for each group and a small square filter, in registers.
+Launch plan_sliding_channels(const Convolution& problem);
+Launch plan_sliding_channels_gradient(const Convolution& problem);
+
+// Groups of 4, 8 or 16 channels and a 3x3 filter, in registers and on tensor cores.
+Launch plan_sliding_groups(const Convolution& problem);
+Launch plan_sliding_groups_gradient(const Convolution& problem);
+
 // One channel for each group, in f32 arithmetic.
 Launch plan_depthwise(const Convolution& problem);
 Launch plan_depthwise_gradient(const Convolution& problem);

@@ -19,6 +19,8 @@ struct TunedKernel {
 
 // The first that takes a problem runs it.
 constexpr TunedKernel kTunedKernels[] = {
+    {"tuned depthwise, sliding", plan_sliding_channels, plan_sliding_channels_gradient},
+    {"tuned for groups, sliding", plan_sliding_groups, plan_sliding_groups_gradient},
     {"tuned depthwise, on tensor cores", plan_toeplitz, plan_toeplitz_gradient},
     {"tuned depthwise", plan_depthwise, plan_depthwise_gradient},
     {"tuned for few channels, on tensor cores", plan_narrow, plan_narrow_gradient}};

@@ -17,7 +17,7 @@ struct Plan {
   InlineEpilogue output;
 };
 
-template <class T, int kStrip>
+template <class T, int kStrip, bool kWholeVectors>
 struct Depthwise : Plan {
   static constexpr int kThreads = kBlock, kResident = 3;
 
@@ -47,6 +47,21 @@ struct Depthwise : Plan {
     }
   }
 
+  // Unless pixels are whole quads, they are finished in pairs of channels.
+  template <class Row>
+  XDNN_DEVICE void finish(Float4 (&sums)[kStrip], Index first_row, int column, Row row) const {
+    const bool in_pairs = !kWholeVectors && output.columns % 4 != 0;
+    if (!in_pairs) output.finish<T, 1>(sums, first_row, column, row);
+#pragma unroll 1
+    for (int c = 0; in_pairs && c < 4 && column + c < output.columns; c += 2) {
+      Pack<float, 2> pairs[kStrip];
+#pragma unroll
+      for (int i = 0; i < kStrip; ++i)
+        pairs[i] = {c ? sums[i][2] : sums[i][0], c ? sums[i][3] : sums[i][1]};
+      output.finish<T, 1>(pairs, first_row, column + c, row);
+    }
+  }
+
   XDNN_DEVICE void operator()(Item item) const {
     int index = int(item.group());
     const int first_vector = slabs.take(index) * source_box.vectors.value;
@@ -54,8 +69,10 @@ struct Depthwise : Plan {
     if (tile.is_empty()) return;
     Byte* const xs = item.local<Byte>();
     Byte* const ws = xs + source_box.bytes();
-    copy<kThreads>(xs, source_box, tiling.source(source, tile, first_vector));
-    copy<kThreads>(ws, weight_box, tiling.weights(weights, tile, first_vector));
+    copy_by<kThreads, kWholeVectors>(source.access, xs, source_box,
+                                     tiling.source(source, tile, first_vector));
+    copy_by<kThreads, kWholeVectors>(source.access, ws, weight_box,
+                                     tiling.weights(weights, tile, first_vector));
     await_copies();
 
     const AxisTiling(&axes)[kSpatialAxes] = tiling.axes;
@@ -63,7 +80,7 @@ struct Depthwise : Plan {
     for (int task = item.thread(); task < tasks; task += kThreads) {
       int d = task;
       const int quad = quads.take(d), h = lines.take(d), w = strips.take(d) * kStrip;
-      const int column = first_vector * (kVectorBytes / int(sizeof(T))) + 4 * quad;
+      const int column = first_vector * (source.access / int(sizeof(T))) + 4 * quad;
       if (column >= output.columns || d >= tile.axes[0].outputs || h >= tile.axes[1].outputs ||
           w >= tile.axes[2].outputs)
         continue;
@@ -81,8 +98,8 @@ struct Depthwise : Plan {
         }
       }
       const int count = tile.axes[2].outputs - w;
-      output.finish<T, 1>(sums, tiling.first_row(tile) + tiling.row(tile, d, h, w), column,
-                          [&](int i) { return i < count ? i * axes[2].phases.value : -1; });
+      finish(sums, tiling.first_row(tile) + tiling.row(tile, d, h, w), column,
+             [&](int i) { return i < count ? i * axes[2].phases.value : -1; });
     }
   }
 };
@@ -94,8 +111,10 @@ Launch plan_depthwise(const Convolution& problem) {
   const DType type = problem.lhs.type;
   Plan plan = {OutputTiling(problem)};
   OutputTiling& tiling = plan.tiling;
-  const int strip = strip_length(tiling);
-  const Index pixel_bytes = problem.groups * size_of(type);
+  const int strip = strip_length(problem, tiling);
+  plan.source = Images(problem.lhs.data, problem.groups, type);
+  plan.weights = Images(problem.rhs.data, problem.groups, type);
+  const Index pixel_bytes = round_up(problem.groups * size_of(type), kVectorBytes);
   const Index slab = fit_slab(
       tiling, pixel_bytes, kWidestSlab, spread_budget(problem, kBudget),
       [&](Index bytes, Index budget) {
@@ -107,11 +126,9 @@ Launch plan_depthwise(const Convolution& problem) {
       [](Index) { return 1.0; });
   if (!slab) return {};
   const Shape tile = tiling.tile_shape();
-  plan.source_box = SharedBuffer(tiling.source_shape(tile), slab, slab, kBlock);
+  plan.source_box = SharedBuffer(tiling.source_shape(tile), slab, slab, kBlock, plan.source.access);
   plan.source_box.stagger_lines(tiling.axes[1].step, slab);
-  plan.weight_box = SharedBuffer(tiling.taps(), slab, slab, kBlock);
-  plan.source = Images(problem.lhs.data, problem.groups, type);
-  plan.weights = Images(problem.rhs.data, problem.groups, type);
+  plan.weight_box = SharedBuffer(tiling.taps(), slab, slab, kBlock, plan.source.access);
   plan.slabs = ceil_div(pixel_bytes, slab);
   plan.quads = slab / (4 * size_of(type));
   plan.lines = tile[1], plan.strips = tile[2] / strip, plan.stride = tiling.axes[2].step;
@@ -119,8 +136,8 @@ Launch plan_depthwise(const Convolution& problem) {
   return [=, &problem](Stream& stream) mutable {
     with_output(problem, stream, [&](const InlineEpilogue& output) {
       plan.output = output;
-      with_strip(type, strip, [&](auto x, auto length) {
-        stream.launch(Depthwise<decltype(x), length()>{plan},
+      with_strip(problem, strip, [&](auto x, auto length, auto whole) {
+        stream.launch(Depthwise<decltype(x), length(), whole()>{plan},
                       plan.tiling.count() * plan.slabs.value,
                       plan.source_box.bytes() + plan.weight_box.bytes());
       });

@@ -19,7 +19,7 @@ struct Plan {
   float* parts;
 };
 
-template <class T, int kStrip>
+template <class T, int kStrip, bool kWholeVectors>
 struct DepthwiseGradient : Plan {
   static constexpr int kThreads = kBlock, kResident = kBlocksResident;
 
@@ -77,8 +77,10 @@ struct DepthwiseGradient : Plan {
     for (int index = share; index < tiles; index += shares) {
       const OutputTile tile = tiling.tile(index);
       if (tile.is_empty()) continue;
-      copy<kThreads>(xs, x_buffer, tiling.source(x, tile, first_vector));
-      copy<kThreads>(ys, y_buffer, tiling.outputs(y, tile, first_vector));
+      copy_by<kThreads, kWholeVectors>(x.access, xs, x_buffer,
+                                       tiling.source(x, tile, first_vector));
+      copy_by<kThreads, kWholeVectors>(x.access, ys, y_buffer,
+                                       tiling.outputs(y, tile, first_vector));
       await_copies();
       if (team < teams)
         with_run(run_length, [&](auto length) {
@@ -88,7 +90,7 @@ struct DepthwiseGradient : Plan {
     }
 
     const AxisTiling(&axes)[kSpatialAxes] = tiling.axes;
-    const int column = first_vector * (kVectorBytes / int(sizeof(T))) + 4 * quad;
+    const int column = first_vector * (x.access / int(sizeof(T))) + 4 * quad;
     const int members =
         quads.value * kernel_lines.value * kernel_planes.value * runs.value * lattices.value;
     const Index line = (Index{share} * axes[0].kernel + d) * axes[1].kernel + h;
@@ -102,7 +104,10 @@ struct DepthwiseGradient : Plan {
       Float4 total = {};
       for (int other = 0; other < teams; ++other)
         add_product(total, exchange[t * kThreads + (other - team) * members], {1, 1, 1, 1});
-      write_quad(parts + (line * axes[2].kernel + tap) * channels + column, total);
+      float* const target = parts + (line * axes[2].kernel + tap) * channels + column;
+      write_channels<2>(target, {total[0], total[1]});
+      if (kWholeVectors || column + 2 < channels)
+        write_channels<2>(target + 2, {total[2], total[3]});
     }
   }
 };
@@ -121,9 +126,10 @@ Launch plan_depthwise_gradient(const Convolution& problem) {
   plan.kernel_planes = tiling.axes[0].taps, plan.kernel_lines = tiling.axes[1].taps;
   // All runs have one length. The sums of taps past the kernel's end are dropped.
   last.taps = plan.runs.value * plan.run_length * last.step;
-  const Index quad_bytes = 4 * size_of(type), pixel_bytes = problem.groups * size_of(type);
+  const Index quad_bytes = 4 * size_of(type),
+              pixel_bytes = round_up(problem.groups * size_of(type), kVectorBytes);
   const Index jobs = volume(tiling.taps()) / plan.run_length;
-  const int strip = strip_length(tiling);
+  const int strip = strip_length(problem, tiling);
   const Index widest = smaller(kWidestSlab, kBlock / jobs * quad_bytes);
   const Index slab = fit_slab(
       tiling, pixel_bytes, widest, spread_budget(problem, kBudget),
@@ -136,12 +142,12 @@ Launch plan_depthwise_gradient(const Convolution& problem) {
       });
   if (!slab) return {};
   const Shape tile = tiling.tile_shape();
-  plan.x_buffer = SharedBuffer(tiling.source_shape(tile), slab, slab, kBlock);
-  plan.x_buffer.stagger_lines(1, slab);
-  plan.y_buffer = SharedBuffer(tile, slab, slab, kBlock);
-  plan.y_buffer.stagger_lines(1, slab);
   plan.x = Images(problem.lhs.data, problem.groups, type);
   plan.y = Images(problem.rhs.data, problem.groups, type);
+  plan.x_buffer = SharedBuffer(tiling.source_shape(tile), slab, slab, kBlock, plan.x.access);
+  plan.x_buffer.stagger_lines(1, slab);
+  plan.y_buffer = SharedBuffer(tile, slab, slab, kBlock, plan.x.access);
+  plan.y_buffer.stagger_lines(1, slab);
   plan.slabs = ceil_div(pixel_bytes, slab), plan.quads = slab / quad_bytes;
   plan.lines = tile[1], plan.strips = tile[2] / strip;
   plan.teams = int(kBlock / (jobs * plan.quads.value));
@@ -153,8 +159,8 @@ Launch plan_depthwise_gradient(const Convolution& problem) {
     const PartialSums sums(problem, stream, plan.tiles, plan.slabs.value, kBlocksResident,
                            local_bytes);
     plan.shares = sums.shares(), plan.parts = sums.data();
-    with_strip(type, strip, [&](auto x, auto length) {
-      stream.launch(DepthwiseGradient<decltype(x), length()>{plan},
+    with_strip(problem, strip, [&](auto x, auto length, auto whole) {
+      stream.launch(DepthwiseGradient<decltype(x), length(), whole()>{plan},
                     Index{plan.shares} * plan.slabs.value, local_bytes);
     });
     sums.add_up();

@@ -23,20 +23,39 @@ XDNN_DEVICE void with_run(int length, Visit visit) {
   if constexpr (kLength < kMaxRun) with_run<kLength + 1>(length, visit);
 }
 
-// Image widths tend to be multiples of 7 or of 8.
-inline int strip_length(const OutputTiling& tiling) {
-  const Index width = tiling.axes[2].outputs;
-  return round_up(width, 7) < round_up(width, 8) ? 7 : 8;
+inline bool has_whole_vectors(const Convolution& problem) {
+  return problem.groups * size_of(problem.lhs.type) % kVectorBytes == 0;
 }
 
+// Image widths tend to be multiples of 7 or of 8. Other pixels than whole vectors need more
+// registers, so they get the shorter strip.
+inline int strip_length(const Convolution& problem, const OutputTiling& tiling) {
+  const Index width = tiling.axes[2].outputs;
+  return round_up(width, 7) < round_up(width, 8) || !has_whole_vectors(problem) ? 7 : 8;
+}
+
+// Calls `visit` with a value of the type, the strip's length and `has_whole_vectors`, as constants.
 template <class Visit>
-void with_strip(DType type, int strip, Visit visit) {
-  with_float(type, [&](auto x) { strip == 7 ? visit(x, Constant<7>{}) : visit(x, Constant<8>{}); });
+void with_strip(const Convolution& problem, int strip, Visit visit) {
+  with_float(problem.lhs.type, [&](auto x) {
+    if (!has_whole_vectors(problem)) return visit(x, Constant<7>{}, std::false_type{});
+    strip == 7 ? visit(x, Constant<7>{}, std::true_type{})
+               : visit(x, Constant<8>{}, std::true_type{});
+  });
 }
 
 inline bool is_depthwise(const Convolution& problem) {
-  return problem.channels == 1 && problem.features == 1 &&
-         problem.groups * size_of(problem.lhs.type) % kVectorBytes == 0;
+  return problem.channels == 1 && problem.features == 1 && problem.groups % 2 == 0 &&
+         problem.groups * size_of(problem.lhs.type) >= kVectorBytes;
+}
+
+// `copy`, in accesses of 4, 8 or 16 bytes.
+template <int kThreads, bool kWholeVectors>
+XDNN_DEVICE void copy_by(int access, Byte* target, const SharedBuffer& buffer, const Crop& crop) {
+  if constexpr (kWholeVectors)
+    copy<kThreads>(target, buffer, crop);
+  else
+    access == 8 ? copy<kThreads, 8>(target, buffer, crop) : copy<kThreads, 4>(target, buffer, crop);
 }
 
 // Cuts the channels into slabs of at most `widest` bytes, and the outputs into tiles. Narrow slabs

@@ -46,11 +46,12 @@ struct PackWeights {
 struct Plan {
   OutputTiling tiling;
   SharedBuffer buffer;
-  Images source;
+  FoldedImages source;
   const uint4* weights;
   Divisor32 slabs, slab_supergroups, column_blocks;
   Divisor32 width, height, steps;  // The tile's width and height, and the steps of K in one tap.
   int supergroups, taps, pixels;   // The last is a multiple of kPixels.
+  int slab_vectors;
   bool repairs;
   InlineEpilogue output;
   Direct direct;
@@ -99,7 +100,9 @@ struct Narrow : Plan {
     const OutputTile tile = tiling.tile(index);
     if (tile.is_empty()) return;
     Byte* const xs = item.local<Byte>();
-    copy<kThreads>(xs, buffer, tiling.source(source, tile, slab * buffer.vectors.value));
+    const int first_vector = slab * slab_vectors;
+    source.copy<kThreads>(xs, buffer, tiling.source(source.images, tile, first_vector), tile.image,
+                          first_vector);
     int2* const pixel_list = reinterpret_cast<int2*>(xs + buffer.bytes());
     int2* const step_list = pixel_list + pixels;
     const int step_count = tile.axes[0].taps * tile.axes[1].taps * tile.axes[2].taps * steps.value;
@@ -212,7 +215,9 @@ Launch plan_narrow(const Convolution& problem) {
                                .output_work = jobs_across * across * (list_bytes / 4 + 32)};
   if (!tiling.fit_either(footprint)) return {};
   const Shape tile = tiling.tile_shape();
-  plan.buffer = SharedBuffer(tiling.source_shape(tile), slab_bytes, pitch, kBlock);
+  plan.buffer =
+      SharedBuffer(tiling.source_shape(tile), slab_bytes, pitch, kBlock, source.access(type));
+  plan.slab_vectors = int(slab_bytes / kVectorBytes);
   plan.buffer.stagger_lines(tiling.axes[1].step, tile[2] * tiling.axes[2].step * pitch);
   plan.width = tile[2], plan.height = tile[1], plan.pixels = int(round_up(volume(tile), kPixels));
   plan.repairs = result.is_identity() && (supergroups.groups_each > 1 || !source.is_identity());

@@ -14,7 +14,7 @@ struct Plan {
   OutputTiling tiling;
   Supergroups supergroups;
   SharedBuffer x_buffer, y_buffer;
-  Images x, y;
+  FoldedImages x, y;
   Divisor32 supergroup_slabs, feature_slabs, job_groups;  // How the work is split between blocks.
   // How it is split within a block. `tap_rows` counts the fragments of one tap.
   Divisor32 jobs, column_blocks, row_blocks, tap_rows;
@@ -140,15 +140,14 @@ struct NarrowGradient : Plan {
 
     Sums sums = {};
     constexpr int kPerVector = kVectorBytes / sizeof(T);
+    const int x_vector = first_supergroup * supergroups.channels / kPerVector,
+              y_vector = (first_supergroup * supergroups.features + first_feature) / kPerVector;
     for (int index = share; index < tiles; index += shares) {
       const OutputTile tile = tiling.tile(index);
       if (tile.is_empty()) continue;
-      copy<kThreads>(xs, x_buffer,
-                     tiling.source(x, tile, first_supergroup * supergroups.channels / kPerVector));
-      copy<kThreads>(
-          ys, y_buffer,
-          tiling.outputs(y, tile,
-                         (first_supergroup * supergroups.features + first_feature) / kPerVector));
+      x.copy<kThreads>(xs, x_buffer, tiling.source(x.images, tile, x_vector), tile.image, x_vector);
+      y.copy<kThreads>(ys, y_buffer, tiling.outputs(y.images, tile, y_vector), tile.image,
+                       y_vector);
       list_pixels(windows, tile);
       await_copies();
       if (works) accumulate(sums, windows, rows, warp_ys, shared_address(zeros), team);
@@ -199,9 +198,10 @@ Launch plan_narrow_gradient(const Convolution& problem) {
                                .fixed_bytes = kFragment * pixel_bytes + kZeroBytes};
   if (!tiling.fit_either(footprint)) return {};
   const Shape tile = tiling.tile_shape();
-  plan.x_buffer = SharedBuffer(tiling.source_shape(tile), x_bytes, x_pitch, kBlock);
+  plan.x_buffer = SharedBuffer(tiling.source_shape(tile), x_bytes, x_pitch, kBlock,
+                               arrangement->x.access(type));
   plan.x_buffer.stagger_lines(tiling.axes[1].step, tile[2] * tiling.axes[2].step * x_pitch);
-  plan.y_buffer = SharedBuffer(tile, y_bytes, y_pitch, kBlock);
+  plan.y_buffer = SharedBuffer(tile, y_bytes, y_pitch, kBlock, arrangement->y.access(type));
   plan.width = tile[2], plan.height = tile[1], plan.pixels = int(round_up(volume(tile), kFragment));
   plan.tiles = int(tiling.count()), plan.weights = problem.result.elements();
 

@@ -84,16 +84,13 @@ struct Unfold {
       }
       pixel_sums = sums + Index{image} * stride + offset;
     }
-    Float4 v = {};
+    Float4 quad[1] = {};
+    const Float4& v = quad[0];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if (i < count) v[i] = widen(pixel_sums[i]);
+      if (i < count) quad[0][i] = widen(pixel_sums[i]);
     }
-    if (!is_finite((v[0] + v[1]) + (v[2] + v[3]))) {
-#pragma unroll 1
-      for (int i = 0; i < 4; ++i)
-        v = {v[1], v[2], v[3], is_finite(v[0]) ? v[0] : direct.sum(row, column + i)};
-    }
+    direct.repair<1>(quad, row, column, [](int) { return 0; });
     if constexpr (kPlain) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -107,12 +104,13 @@ struct Unfold {
   }
 };
 
-Folding make_folding(const Convolution& problem, bool is_x, Shape factors) {
+Folding make_folding(const Convolution& problem, bool is_x, Shape factors, Index lead = 0) {
   Folding folding = {};
   for (int i = 0; i < kSpatialAxes; ++i) {
     const SpatialAxis& axis = problem.axes[i];
     const Index size = is_x ? axis.input : axis.output, factor = factors[i];
-    const Index shift = is_x ? axis.padding - floor_div(axis.padding, factor) * factor : 0;
+    const Index padding = axis.padding + (i == kSpatialAxes - 1 ? lead : 0);
+    const Index shift = is_x ? padding - floor_div(padding, factor) * factor : 0;
     folding.size[i] = size, folding.folded_size[i] = ceil_div(size + shift, factor);
     folding.factor[i] = factor, folding.shift[i] = int(shift);
   }
@@ -155,8 +153,26 @@ bool is_tf32_forbidden() {
 
 }  // namespace
 
-Images Folding::read(const Array& array, Stream& stream) const {
-  if (is_identity()) return {array.data, folded_channels, array.type};
+bool Folding::keeps_words(DType type) const {
+  const int pixels = std::gcd(std::gcd(size[2].value, factor[2].value), shift[2]);
+  return Index{pixels} * channels.value * size_of(type) % kWordBytes == 0;
+}
+
+FoldedImages Folding::read(const Array& array, Stream& stream) const {
+  FoldedImages plain = {{array.data, folded_channels, array.type}, !is_identity()};
+  if (is_identity()) return plain;
+  if (keeps_words(array.type)) {
+    for (int i = 0; i < kSpatialAxes; ++i) {
+      const auto count = [&](Index pixels) {
+        return int(i < kSpatialAxes - 1
+                       ? pixels
+                       : pixels * channels.value * size_of(array.type) / kWordBytes);
+      };
+      plain.factor[i] = count(factor[i].value);
+      plain.size[i] = count(size[i].value), plain.shift[i] = count(shift[i]);
+    }
+    return plain;
+  }
   const Index bytes = folded_elements() * size_of(array.type),
               tasks = bytes / kVectorBytes / images;
   const Images copy(stream.workspace<Byte>(bytes), folded_channels, array.type);
@@ -168,7 +184,7 @@ Images Folding::read(const Array& array, Stream& stream) const {
                   blocks * images);
   };
   array.type == DType::kF32 ? launch(std::uint32_t{}) : launch(std::uint16_t{});
-  return copy;
+  return {copy};
 }
 
 void Folding::unfold(const Convolution& problem, const Array& sums, Stream& stream) const {
@@ -192,7 +208,12 @@ std::optional<Arrangement> arrange(const Convolution& problem) {
   const DType type = problem.lhs.type;
   if (type == DType::kF32 && (problem.highest_precision || is_tf32_forbidden())) return {};
   const auto [factors, copies] = choose_factors(problem);
-  const Folding x = make_folding(problem, true, factors),
+  const SpatialAxis& last = problem.axes.back();
+  const Index last_reach = last.kernel + (copies - 1) * last.stride;
+  const int lead = problem.pass != Pass::kData && last_reach % factors.back() != 0 &&
+                   !make_folding(problem, true, factors).keeps_words(type) &&
+                   make_folding(problem, true, factors, 1).keeps_words(type);
+  const Folding x = make_folding(problem, true, factors, lead),
                 y = make_folding(problem, false, {1, 1, copies});
 
   const Index to_fill =
@@ -209,15 +230,17 @@ std::optional<Arrangement> arrange(const Convolution& problem) {
       .group_channels = problem.channels,
       .group_features = problem.features,
       .copies = int(copies),
-      .copy_step = int(problem.axes.back().stride)};
+      .copy_step = int(last.stride),
+      .lead = lead};
   Convolution folded;
   folded.pass = problem.pass, folded.batch = problem.batch;
   for (int i = 0; i < kSpatialAxes; ++i) {
     const SpatialAxis& axis = problem.axes[i];
-    const Index reach = axis.kernel + (y.factor[i].value - 1) * axis.stride;
+    const bool is_last = i == kSpatialAxes - 1;
+    const Index reach = is_last ? last_reach + lead : axis.kernel;
     folded.axes[i] = {x.folded_size[i].value, ceil_div(reach, factors[i]),
                       y.folded_size[i].value, ceil_div(axis.stride, factors[i]),
-                      axis.dilation,          floor_div(axis.padding, factors[i])};
+                      axis.dilation,          floor_div(axis.padding + is_last * lead, factors[i])};
     supergroups.factor[i] = factors[i], supergroups.kernel[i] = folded.axes[i].kernel;
     supergroups.plain_kernel[i] = int(axis.kernel);
   }

@@ -12,6 +12,7 @@
 #include <optional>
 
 #include "cuda/kernels.h"
+#include "cuda/narrow/folded_images.h"
 #include "cuda/shared/direct.h"
 #include "cuda/shared/mma.h"
 
@@ -36,8 +37,16 @@ struct Folding {
            folded_channels;
   }
 
-  // The array itself, or a folded copy in the workspace.
-  Images read(const Array& array, Stream& stream) const;
+  // Whether no word of the array is split, so that a block can fold its own tile as it copies it.
+  bool keeps_words(DType type) const;
+
+  // The size of the accesses with which a block copies its tile.
+  int access(DType type) const {
+    return !is_identity() && keeps_words(type) ? kWordBytes : kVectorBytes;
+  }
+
+  // The array itself, or else a folded copy in the workspace.
+  FoldedImages read(const Array& array, Stream& stream) const;
 
   // Finishes the problem's result from its folded sums, which have the result's type or are f32.
   void unfold(const Convolution& problem, const Array& sums, Stream& stream) const;
@@ -53,6 +62,7 @@ struct Supergroups {
   // y is folded by `copies`. Each of its places has a copy of the weights, shifted by `copy_step`
   // taps from the one before.
   int copies, copy_step;
+  int lead;  // Zero taps before the kernel on the last axis, which align x's folds with its words.
 
   XDNN_INLINE int taps() const { return kernel[0].value * kernel[1].value * kernel[2].value; }
 
@@ -73,7 +83,7 @@ struct Supergroups {
 #pragma unroll
     for (int i = kSpatialAxes - 1; i >= 0; stride *= plain_kernel[i--]) {
       const int plain_tap = kernel[i].take(tap) * factor[i].value + factor[i].take(place) -
-                            (i == kSpatialAxes - 1 ? copy * copy_step : 0);
+                            (i == kSpatialAxes - 1 ? copy * copy_step + lead : 0);
       real &= unsigned(plain_tap) < unsigned(plain_kernel[i]);
       index += plain_tap * stride;
     }

@@ -42,6 +42,12 @@ XDNN_DEVICE uint4 load_two_blocks(unsigned address) {
   return v;
 }
 
+// A block of 8 by 8 16-bit values, of which a lane holds one word, with rows and columns swapped.
+XDNN_DEVICE unsigned transposed(unsigned word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
+}
+
 // The tensor cores would truncate f32 to TF32, which biases every sum toward zero.
 template <class T>
 XDNN_DEVICE uint4 rounded(uint4 v) {

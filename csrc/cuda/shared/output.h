@@ -22,13 +22,13 @@ struct ColumnValues {
   const Byte* data;
   bool wide, shared;
 
-  template <class T>
-  XDNN_DEVICE Float4 at(int column) const {
-    if (!shared)
-      return wide ? read_quad<float>(data + 4 * column) : read_quad<T>(data + sizeof(T) * column);
-    const float v =
-        wide ? *reinterpret_cast<const float*>(data) : widen(*reinterpret_cast<const T*>(data));
-    return {v, v, v, v};
+  template <class T, int kChannels>
+  XDNN_DEVICE Pack<float, kChannels> at(int column) const {
+    const auto* const floats = reinterpret_cast<const float*>(data);
+    const auto* const values = reinterpret_cast<const T*>(data);
+    if (shared) return repeated<kChannels>(wide ? *floats : widen(*values));
+    return wide ? read_channels<kChannels>(floats + column)
+                : read_channels<kChannels>(values + column);
   }
 };
 
@@ -45,17 +45,18 @@ struct InlineEpilogue {
   int columns, step_count;
   InlineStep steps[kMostSteps];
 
-  // `v` holds `kWidth` neighbouring quads of each of several rows, from `column` on. Row i is
+  // `v` holds `kWidth` neighbouring packs of each of several rows, from `column` on. Row i is
   // `first_row + row(i)`, or none if `row(i)` is negative.
-  template <class T, int kWidth, int kCount, class Row>
-  XDNN_DEVICE void finish(Float4 (&v)[kCount], Index first_row, int column, Row row) const {
+  template <class T, int kWidth, int kChannels, int kCount, class Row>
+  XDNN_DEVICE void finish(Pack<float, kChannels> (&v)[kCount], Index first_row, int column,
+                          Row row) const {
     const Index first = first_row * columns + column;
     const auto write = [&](auto* array) {
       auto* const corner = pinned(array + first);
 #pragma unroll
       for (int i = 0; i < kCount; i += kWidth) {
         const int row_offset = row(i / kWidth);
-        if (row_offset >= 0) write_quads<kWidth>(corner + unsigned(row_offset * columns), v + i);
+        if (row_offset >= 0) write_packs<kWidth>(corner + unsigned(row_offset * columns), v + i);
       }
     };
     if (sums) write(sums);
@@ -63,14 +64,17 @@ struct InlineEpilogue {
     for (int s = 0; s < step_count; ++s) {
       const InlineStep& step = steps[s];
       const int first_column = pinned(column);
-      Float4 a[kWidth];
+      Pack<float, kChannels> a[kWidth];
 #pragma unroll
       for (int j = 0; j < kWidth; ++j)
-        a[j] = step.operand.data ? step.operand.at<T>(first_column + 4 * j) : Float4{1, 1, 1, 1};
+        a[j] = step.operand.data ? step.operand.at<T, kChannels>(first_column + kChannels * j)
+                                 : repeated<kChannels>(1);
       const auto apply = [&](Op op) {
 #pragma unroll
-        for (int i = 0; i < 4 * kCount; ++i)
-          v[i / 4][i % 4] = apply_op<QuickMath>(op, v[i / 4][i % 4], a[i / 4 % kWidth][i % 4], 0.f);
+        for (int i = 0; i < kChannels * kCount; ++i) {
+          const int pack = i / kChannels, c = i % kChannels;
+          v[pack][c] = apply_op<QuickMath>(op, v[pack][c], a[pack % kWidth][c], 0.f);
+        }
       };
       switch (step.op) {
 #define XDNN_CASE(op) \
@@ -86,9 +90,9 @@ struct InlineEpilogue {
           // A missing row reads the first one instead, so that no branch separates the loads.
 #pragma unroll
           for (int i = 0; i < kCount; ++i) {
-            const T* const quad =
-                corner + unsigned(max(pinned(row(i / kWidth)), 0) * pitch) + i % kWidth * 4;
-            add_product(v[i], read_quad<T>(reinterpret_cast<const Byte*>(quad)), a[i % kWidth]);
+            const T* const values =
+                corner + unsigned(max(pinned(row(i / kWidth)), 0) * pitch) + i % kWidth * kChannels;
+            add_product(v[i], read_channels<kChannels>(values), a[i % kWidth]);
           }
       }
     }

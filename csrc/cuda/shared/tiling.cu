@@ -43,10 +43,11 @@ AxisTiling data_tiling(const SpatialAxis& axis) {
 
 }  // namespace
 
-SharedBuffer::SharedBuffer(Shape shape, Index pixel_bytes, Index pixel_pitch, int threads)
+SharedBuffer::SharedBuffer(Shape shape, Index pixel_bytes, Index pixel_pitch, int threads,
+                           int access)
     : size{int(shape[0]), int(shape[1]), int(shape[2])},
       pitch{int(shape[1] * shape[2] * pixel_pitch), int(shape[2] * pixel_pitch), int(pixel_pitch)},
-      vectors(pixel_bytes / kVectorBytes),
+      vectors(pixel_bytes / access),
       lane_bits(0) {
   // Moving to another column costs a thread about as much as copying three vectors.
   const auto cost = [&](int bits) {

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <array>
+#include <numeric>
 
 #include "common/problems/convolution.h"
 #include "gpu/device/numbers.h"
@@ -82,6 +83,10 @@ struct OutputTile {
 
 using Shape = std::array<Index, kSpatialAxes>;
 
+// The widest access that pixels of this size allow. Only the plain depthwise kernels take pixels
+// that are not whole vectors, and what is counted in vectors below is then counted in these.
+inline int access_bytes(Index pixel_bytes) { return int(std::gcd(pixel_bytes, kVectorBytes)); }
+
 // A block of pixels in shared memory, each with some vectors of channels.
 struct SharedBuffer {
   int size[kSpatialAxes], pitch[kSpatialAxes];  // Pitches are in bytes.
@@ -89,7 +94,8 @@ struct SharedBuffer {
   int lane_bits;  // 2^lane_bits threads copy a line together.
 
   SharedBuffer() = default;
-  SharedBuffer(Shape size, Index pixel_bytes, Index pixel_pitch, int threads);
+  SharedBuffer(Shape size, Index pixel_bytes, Index pixel_pitch, int threads,
+               int access = kVectorBytes);
 
   XDNN_INLINE int bytes() const { return size[0] * pitch[0]; }
 
@@ -106,8 +112,19 @@ struct Crop {
   int size[kSpatialAxes], start[kSpatialAxes], step[kSpatialAxes];
 };
 
+// Starts one access, to an address in shared memory. `await_copies` ends it.
+template <int kBytes>
+XDNN_DEVICE void copy_or_clear(unsigned to, const void* from, bool copies) {
+  const int bytes = copies ? kBytes : 0;
+  if constexpr (kBytes == kVectorBytes)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(to), "l"(from), "r"(bytes),
+                 "n"(kBytes));
+}
+
 // Starts the copy. `await_copies` ends it.
-template <int kThreads>
+template <int kThreads, int kAccess = kVectorBytes>
 XDNN_DEVICE void copy(Byte* target, const SharedBuffer& buffer, const Crop& crop) {
   const int lanes = 1 << buffer.lane_bits, first_line = threadIdx.x >> buffer.lane_bits;
   const int lines = kThreads >> buffer.lane_bits;
@@ -123,15 +140,12 @@ XDNN_DEVICE void copy(Byte* target, const SharedBuffer& buffer, const Crop& crop
       const unsigned z = crop.start[0] + d * crop.step[0];
       const unsigned height = column_inside && z < unsigned(crop.size[0]) ? crop.size[1] : 0;
       const unsigned top = z * crop.size[1] * line_vectors + x * crop.pixel_vectors + vector;
-      const unsigned to = base + d * buffer.pitch[0] + w * buffer.pitch[2] + vector * kVectorBytes;
+      const unsigned to = base + d * buffer.pitch[0] + w * buffer.pitch[2] + vector * kAccess;
 #pragma unroll 2
       for (int h = first_line; h < buffer.size[1]; h += lines) {
         const unsigned y = crop.start[1] + h * crop.step[1];
-        const auto* from =
-            reinterpret_cast<const uint4*>(crop.first_channel) + (top + y * line_vectors);
-        asm volatile(
-            "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to + h * buffer.pitch[1]),
-            "l"(from), "r"(y < height ? kVectorBytes : 0));
+        const Byte* const from = crop.first_channel + Index{top + y * line_vectors} * kAccess;
+        copy_or_clear<kAccess>(to + h * buffer.pitch[1], from, y < height);
       }
     }
   }
@@ -142,21 +156,23 @@ XDNN_DEVICE void await_copies() {
   __syncthreads();
 }
 
-// An array `[images, spatial..., channels]`, whose pixels are whole vectors.
+// An array `[images, spatial..., channels]`.
 struct Images {
   const Byte* data;
-  int pixel_vectors;
+  int access, pixel_vectors;
 
   Images() = default;
   Images(const Byte* data, Index channels, DType type)
-      : data(data), pixel_vectors(int(channels * size_of(type) / kVectorBytes)) {}
+      : data(data),
+        access(access_bytes(channels * size_of(type))),
+        pixel_vectors(int(channels * size_of(type) / access)) {}
 
   // `axis(i)` gives the image's size, and the crop's start and step.
   template <class Axis>
   XDNN_DEVICE Crop crop(int image, int first_vector, Axis axis) const {
     const int3 d = axis(0), h = axis(1), w = axis(2);
     const Index pixels_before = Index{image} * (d.x * h.x * w.x);
-    return {data + (pixels_before * pixel_vectors + first_vector) * kVectorBytes,
+    return {data + (pixels_before * pixel_vectors + first_vector) * access,
             pixel_vectors,
             pixel_vectors - first_vector,
             {d.x, h.x, w.x},

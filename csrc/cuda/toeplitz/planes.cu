@@ -22,7 +22,8 @@ int Planar::divide_memory(const Convolution& problem, Index bytes, Index room) {
 }
 
 std::optional<Planar> make_planar(const Convolution& problem, int (*most_lines)(int span)) {
-  if (!is_depthwise(problem) || size_of(problem.lhs.type) != 2) return {};
+  if (!is_depthwise(problem) || size_of(problem.lhs.type) != 2 || !has_whole_vectors(problem))
+    return {};
   if (problem.axes[0].stride * problem.axes[1].stride * problem.axes[2].stride != 1) return {};
   // Without a second axis, the images serve as lines.
   Convolution lined = problem;
