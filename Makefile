@@ -24,7 +24,7 @@ XDIST = -n auto --maxprocesses 8 --dist worksteal
 .PHONY: build demo docs test lint format notebooks test-install bench bench-models bench-cliffs clean
 .PHONY: figures bench-inference bench-static-int8 bench-language
 .PHONY: build-sycl test-sycl test-sycl-all test-install-sycl test-install-oneapi test-intel-gpu check-intel-gpus
-.PHONY: build-cuda test-cuda sanitize-cuda bench-cuda
+.PHONY: build-cuda test-cuda sanitize-cuda bench-cuda bench-cuda-models
 .PHONY: dist test-wheels test-newest-jax test-flax test-docs fuzz test-slow test-large
 .PHONY: test-clients bench-clients
 .PHONY: check release-check set-up-build set-up-sycl-build set-up-checks
@@ -178,9 +178,9 @@ build-cuda: $(CUDA_BUILD)/build.ninja
 	cmake --build $(CUDA_BUILD) --target _cuda
 	cmake --install $(CUDA_BUILD) --prefix . --component cuda
 
-# These three stop at once if there is no NVIDIA GPU.
-test-cuda sanitize-cuda bench-cuda: export JAX_PLATFORMS = cuda,cpu
-test-cuda sanitize-cuda bench-cuda: build build-cuda $(CUDA_VENV)/cuda.group
+# These four stop at once if there is no NVIDIA GPU.
+test-cuda sanitize-cuda bench-cuda bench-cuda-models: export JAX_PLATFORMS = cuda,cpu
+test-cuda sanitize-cuda bench-cuda bench-cuda-models: build build-cuda $(CUDA_VENV)/cuda.group
 
 test-cuda:
 	$(CUDA_VENV)/bin/python -m pytest --backends native,xla $(XDIST) $(ARGS)
@@ -190,6 +190,9 @@ sanitize-cuda:
 
 bench-cuda: $(CUDA_VENV)/bench.group
 	$(CUDA_VENV)/bin/python -m benchmarks.gpu $(ARGS)
+
+bench-cuda-models: $(CUDA_VENV)/bench.group
+	$(CUDA_VENV)/bin/python -m benchmarks.gpu_models $(ARGS)
 
 include tests/native/checks.mk
 

@@ -35,8 +35,9 @@ def _contenders(name, dtype, options):
             continue
         torch, torch_zoo = common.torch(), importlib.import_module("models.torch_zoo")
         torch_dtype = {"f32": torch.float32, "bf16": torch.bfloat16}[dtype]
+        torch.backends.cudnn.benchmark = True
         runs[peer] = torch_zoo.gradient_step(
-            name, options.batch, torch_dtype, compiled=peer == "compiled"
+            name, options.batch, torch_dtype, compiled=peer == "compiled", device=options.device
         )
         if peer == "compiled":
             runs[peer]()
@@ -67,39 +68,46 @@ def _rows(options):
 
 
 def _print_table(dtype, rows, options):
-    in_torch = [peer for peer in options.peers if peer in IN_TORCH]
+    rivals = [peer for peer in options.peers if peer in options.rivals]
+    best = "PyTorch" if options.rivals == IN_TORCH else "peer"
     header = ["network", "ours", *map(PEERS.get, options.peers)]
     print(f"\nMilliseconds in {dtype}:\n")
-    table = timing.Table(header + ["best PyTorch / ours"] * bool(in_torch), options.networks)
+    table = timing.Table(header + [f"best {best} / ours"] * bool(rivals), options.networks)
     ratios = {}
     for _, name, times in rows:
         cells = list(map(timing.milliseconds, times.values()))
-        if in_torch:
-            ratios[name] = min(map(times.get, in_torch)) / times["ours"]
+        if rivals:
+            ratios[name] = min(map(times.get, rivals)) / times["ours"]
             cells.append(f"{ratios[name]:.2f}")
         table.row(name, *cells)
     if ratios:
-        timing.summary("Our speed over PyTorch's best", ratios)
+        timing.summary(f"Our speed over the best {best}", ratios)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
+def parser(description):
+    """Its defaults are for a processor. The last column compares with the best of the `rivals`."""
+    result = argparse.ArgumentParser(description=description)
+    result.set_defaults(device="cpu", rivals=IN_TORCH)
+    add = result.add_argument
     add("--networks", nargs="+", choices=zoo.NETWORKS, default=list(zoo.NETWORKS))
     add("--dtypes", nargs="+", choices=common.DTYPES, default=["f32"])
     add("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     add("--batch", type=int, default=max(4, timing.cores()), help="of an image classifier")
     add("--seconds", type=float, default=3, help="for each contender")
     add("--jobs", type=int, default=timing.cores(), help="how many rows compile together")
-    options = parser.parse_args()
+    return result
 
+
+def report(options, machine):
     packages = ["jax"] + ["torch"] * bool({*options.peers} & {*IN_TORCH})
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
-    print(
-        f"Gradients of all parameters at batch {options.batch}; {timing.processor()}; {versions}."
-    )
+    print(f"Gradients of all parameters at batch {options.batch}; {machine}; {versions}.")
     for dtype, rows in itertools.groupby(_rows(options), key=lambda row: row[0]):
         _print_table(dtype, rows, options)
+
+
+def main():
+    report(parser(__doc__).parse_args(), timing.processor())
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ class _Instruction:
     operands: list[str]
 
 
-def _instructions(hlo):
+def instructions_of(hlo):
     """By name, each after its operands."""
     lines = _INSTRUCTION.findall(hlo)
     types = {name: " ".join(_TYPE.findall(result)) for name, result, *_ in lines}
@@ -101,7 +101,7 @@ def profile(step, args, *, calls=3, rows=25):
     faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     seconds = min(timing.once(run) for _ in range(calls))
     faults = (resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults) // calls
-    instructions = _instructions(_largest_program())
+    instructions = instructions_of(_largest_program())
     profiles = (_shares(_spans(_events(run), instructions)) for _ in range(calls))
     shares = sum(profiles, collections.Counter())
     print(
