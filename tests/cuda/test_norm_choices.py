@@ -53,6 +53,12 @@ def test_auto_takes_large_norms_of_whole_vectors(name, dtype):
         assert our_calls(lowered(norm, [shape], dtype, "native")) == [f"workspace_{name}"]
 
 
+def test_auto_leaves_many_small_examples_to_xla_in_both_passes():
+    gradient = jax.value_and_grad(lambda x: xdnn.group_norm(x, groups=8).sum())
+    assert not our_calls(lowered(gradient, [(4096, 4, 4, 32)]))
+    assert len(our_calls(lowered(gradient, [(4096, 32, 32, 32)]))) == 2
+
+
 def test_auto_leaves_steps_and_mixed_types_to_xla():
     def norms(x):
         scale = jnp.ones((IMAGES[0], 1, 1, IMAGES[-1]))
@@ -89,6 +95,16 @@ def test_only_a_layer_norm_narrows_its_result(for_cuda):
     widening = nn.BatchNorm(False, dtype=F32)
     assert not training_calls(lambda x: flax_norm(widening, x))
     assert len(training_calls(lambda x: flax_norm(batch_norm, x), F32)) == 2
+
+
+def test_norms_stay_as_written_where_xla_partitions_them(for_cuda):
+    def names(devices):
+        mesh = jax.sharding.AbstractMesh((devices,), ("batch",), (jax.sharding.AxisType.Auto,))
+        x = jax.ShapeDtypeStruct(IMAGES, F32, sharding=jax.NamedSharding(mesh, jax.P("batch")))
+        found = equations(xdnn.accelerate(lambda x: flax_norm(nn.BatchNorm(False), x)), x)
+        return [eqn.params["call"].problem.name for eqn in found if "call" in eqn.params]
+
+    assert names(1) == ["batch_norm"] and not names(4)
 
 
 def test_the_sums_around_a_layer_norm(for_cuda):

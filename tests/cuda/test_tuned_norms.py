@@ -11,8 +11,19 @@ import jax_xpu_dnn as xdnn
 from tests import oracle
 from tests.cpu import test_channel_kernels as channel_norms
 from tests.cpu import test_norms as row_norms
-from tests.harness import BF16, F16, F32, Backend, assert_close, custom_calls, random, selected
+from tests.harness import (
+    BF16,
+    F16,
+    F32,
+    Backend,
+    assert_close,
+    custom_calls,
+    random,
+    randoms,
+    selected,
+)
 from tests.norm_cases import Case
+from tests.transform.checks import check_against_float64
 
 pytestmark = pytest.mark.usefixtures("gpu", "native")
 TYPES = pytest.mark.parametrize("dtype", [F32, BF16, F16], ids=str)
@@ -49,7 +60,8 @@ def test_arrays_that_shared_memory_cannot_hold(activation, has_residual):
     ((large, small, are_alike),) = selected().results(run, *case.arrays()).values()
     assert all(are_alike)
     for actual, wanted in zip(large, [y, dx, *dresidual], strict=True):
-        assert_close(actual, wanted, slack=4e-3 if wanted is dx and has_residual else 2e-6)
+        # As in plain JAX, an activation's gradient is rounded on its way to dx.
+        assert_close(actual, wanted, slack=2**-8 if wanted is dx and activation == "silu" else 2e-6)
     for actual, wanted in zip(small, [*statistics, dscale, dbias], strict=True):
         assert_close(actual, wanted, slack=2e-6)
 
@@ -85,6 +97,22 @@ def test_many_bands_of_rows_with_a_sum_in_each_pass(length, dtype, y_type):
     y, dx, *sums = row_norms.expected("layer_norm", total, scale, bias, dy)
     wanted = y, total, dx + oracle.real(other), *sums
     selected().check(run, (x, other, total, dy), wanted, slack=2e-6)
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_accelerate_chooses_them_on_either_side_of_grad(inside):
+    def blocks(x, scale, bias):
+        def norm(v, axes):
+            centred = v - v.mean(axes, keepdims=True)
+            return centred * jax.lax.rsqrt((centred**2).mean(axes, keepdims=True) + 1e-5)
+
+        x = jax.nn.silu(norm(x, (0, 1, 2)) * scale + bias + x)
+        return x + jax.numpy.sin(norm(x, -1) * scale + bias)
+
+    with xdnn.use_backend("auto"):
+        args = randoms((8, 17, 15, 96), (96,), (96,))
+        names = check_against_float64(blocks, *args, inside=inside)
+    assert sum("_norm" in name for name in names) == 4
 
 
 def test_a_command_buffer_replays_them_with_the_same_bits(tmp_path):

@@ -25,6 +25,8 @@ template <NormActivation::Kind kKind>
 struct Activation {
   NormActivation given;
 
+  static constexpr bool exists() { return kKind != NormActivation::kNone; }
+
   XDNN_DEVICE NormActivation known() const {
     return kKind == NormActivation::kCount ? given : NormActivation{kKind};
   }

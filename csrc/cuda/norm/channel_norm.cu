@@ -30,6 +30,7 @@ struct Inputs {
   uint4* result;
   const float *scale, *bias;
   int channels, group_size, parameter_stride;
+  Divisor64 by_group_size;
   float epsilon, epsilon_outside;
   NormActivation activation;
   StatisticsArrays statistics;
@@ -39,9 +40,11 @@ struct Inputs {
   XDNN_DEVICE Channel channel_of(Item item, const auto& walk) const {
     const bool exists = item.thread() < walk.channels;
     const int in_slab = exists ? item.thread() : 0, column = walk.first_channel + in_slab;
-    const unsigned index = walk.example * channels + column, group = index / group_size;
+    const Index index = walk.example * channels + column;
+    Index group = index;
+    const int in_group = by_group_size.take(group);
     return {in_slab,
-            int(index - group * group_size),
+            in_group,
             column,
             index,
             group,
@@ -63,35 +66,41 @@ struct Inputs {
 // blocks find the same origin, so their sums simply add up.
 template <class T>
 struct Forward : Inputs {
-  static constexpr int kColumns = kPerVector<T>;
+  static constexpr int kColumns = kPerVector<T>, kSample = 9;
 
-  // The median of three medians of three values. Outliers do not move it, and it is exactly the
-  // value of a flat group. The places are spaced irrationally, so that they follow no image's
-  // shape.
-  XDNN_DEVICE float origin_of(const Channel& channel, int example) const {
+  // Values of a channel's group. They are spaced irrationally, so as to follow no image's shape.
+  XDNN_DEVICE void draw(const Channel& channel, int example, T (&sample)[kSample]) const {
     const T* const corner = reinterpret_cast<const T*>(x) + Index{example} * plan.rows * channels +
                             channel.column - channel.in_group;
-    float v[9];
 #pragma unroll
-    for (unsigned i = 0; i < 9; ++i) {
+    for (unsigned i = 0; i < kSample; ++i) {
       const unsigned row = __umulhi((i + 1) * 0x9e3779b9u, plan.rows);
-      v[i] = widen(corner[Index{row} * channels + __umulhi((i + 1) * 0x6a09e667u, group_size)]);
+      sample[i] = corner[Index{row} * channels + __umulhi((i + 1) * 0x6a09e667u, group_size)];
     }
-    const float middle =
-        median(median(v[0], v[1], v[2]), median(v[3], v[4], v[5]), median(v[6], v[7], v[8]));
+  }
+
+  // The median of three medians. Outliers do not move it, and it is the value of a flat group.
+  static XDNN_DEVICE float origin_of(const T (&sample)[kSample]) {
+    const auto of_three = [&](int i) {
+      return median(widen(sample[i]), widen(sample[i + 1]), widen(sample[i + 2]));
+    };
+    const float middle = median(of_three(0), of_three(3), of_three(6));
     return is_finite(middle) ? middle : 0;
   }
 
   XDNN_DEVICE void operator()(Item item) const {
-    Walk<kColumns> walk(item, plan);
+    const Walk<kColumns, Slabs::kAheadForward> walk(item, plan);
     const Channel channel = channel_of(item, walk);
     const auto fetch = [&](Slot slot, unsigned at, Reuse reuse) { slot.start_copy(x + at, reuse); };
-    walk.start(fetch);
-    float origin = 0, own_scale = 0, own_bias = 0, origins[kColumns];
+    float own_scale = 0, own_bias = 0, origins[kColumns];
+    T sample[kSample] = {};
+    // These loads go first, since everything else waits for them.
     if (item.thread() < walk.channels) {
+      draw(channel, walk.example, sample);
       own_scale = scale[channel.parameter], own_bias = bias[channel.parameter];
-      origin = origin_of(channel, walk.example);
     }
+    walk.start(fetch);
+    const float origin = origin_of(sample);
     walk.hand_out(origin, origins);
     const auto sums = walk.forth(fetch, [&](Slot slot, unsigned, SumPairs<kColumns>& sums) {
       const Values<T> v = unpack<T>(*slot);
@@ -120,7 +129,7 @@ struct Forward : Inputs {
         slot.start_copy(x + at, reuse);
         if (adds) (slot + 1).start_copy(residual + at, reuse);
       };
-      walk.back(fetch_again, [&](Slot slot, unsigned at) {
+      walk.back(fetch_again, [&](Slot slot, unsigned at, bool) {
         Values<T> v = unpack<T>(*slot);
 #pragma unroll
         for (int i = 0; i < kColumns; ++i) v[i] = affines[i](v[i]);
@@ -132,7 +141,8 @@ struct Forward : Inputs {
 };
 
 // A band has x, dy, and perhaps a third array: the residual on the first walk, and the addend on
-// the second. With a residual, the first walk replaces dy by the residual's gradient.
+// the second. The first walk takes dy through the activation, and rounds it as plain JAX does. That
+// is also the residual's gradient, which the second walk then reads in place of dy.
 template <class T>
 struct Backward : Inputs {
   static constexpr int kColumns = kPerVector<T>;
@@ -164,7 +174,7 @@ struct Backward : Inputs {
   }
 
   XDNN_DEVICE void operator()(Item item) const {
-    Walk<kColumns> walk(item, plan);
+    const Walk<kColumns, Slabs::kAheadBackward> walk(item, plan);
     const Channel channel = channel_of(item, walk);
     const GroupStatistics found = statistics.load(channel.group);
     const float own_scale = scale[channel.parameter], own_bias = bias[channel.parameter];
@@ -177,7 +187,9 @@ struct Backward : Inputs {
     specialise(activation, residual, [&](auto activate, auto adds) {
       sums = walk.forth(first_fetch(adds), [&](Slot slot, unsigned at, SumPairs<kColumns>& sums) {
         const Values<T> v = unpack<T>(*slot), g = gradient(activate, adds, affines, v, slot);
-        if (adds) dresidual[at] = *(slot + 1) = pack<T>(g);
+        const uint4 bits = pack<T>(g);
+        if (activate.exists()) *(slot + 1) = bits;
+        if (adds) dresidual[at] = bits;
 #pragma unroll
         for (int i = 0; i < kColumns; ++i)
           sums.first(i) += g[i] * (v[i] - affines[i].centre), sums.second(i) += g[i];
@@ -208,9 +220,12 @@ struct Backward : Inputs {
         slot.start_copy(x + at, reuse), (slot + 1).start_copy(second + at, reuse);
         if (adds) (slot + 2).start_copy(addend + at, reuse);
       };
-      walk.back(fetch_again, [&](Slot slot, unsigned at) {
+      walk.back(fetch_again, [&](Slot slot, unsigned at, bool is_kept) {
         Values<T> v = unpack<T>(*slot);
-        const Values<T> g = gradient(activate, false, affines, v, slot);
+        uint4 bits = *(slot + 1);
+        if (activate.exists() && !is_kept)
+          bits = pack<T>(gradient(activate, false, affines, v, slot));
+        const Values<T> g = unpack<T>(bits);
 #pragma unroll
         for (int i = 0; i < kColumns; ++i) v[i] = corrections[i](affines[i], v[i], g[i]);
         if (adds) add_vector<T>(v, *(slot + 2));
@@ -238,6 +253,7 @@ void enqueue(const ChannelNorm& problem, Stream& stream) {
       .channels = channels,
       .group_size = int(problem.group_size),
       .parameter_stride = problem.scale.elements() > channels ? channels : 0,
+      .by_group_size = Divisor64(problem.group_size),
       .epsilon = problem.epsilon,
       .epsilon_outside = problem.epsilon_outside,
       .activation = problem.activation,

@@ -1,239 +1,86 @@
-// Layer norm and RMS norm. A team of threads holds a row in its registers, so each array is read
-// once. A block's teams take one band of rows after another, while the next bands are on their way.
+// Layer norm and RMS norm, which read each array once. `teams.h` describes how they share the rows.
 #include <bit>
-#include <cfloat>
 
-#include "cuda/norm/blocks.h"
 #include "cuda/norm/norms.h"
-#include "gpu/norm/channel_formulas.h"
+#include "cuda/norm/teams.h"
 
 namespace xdnn::cuda {
 namespace norm {
 namespace {
 
-constexpr int kWarp = 32, kMostVectors = 3;
+constexpr int kMostVectors = 3;  // Of a row in one thread. More would spill in the backward pass.
 
-// What both directions have. Member m of a team holds the vectors m, m + team, ... of its row.
-struct Rows {
-  static constexpr int kThreads = kBlockThreads, kAhead = 2;
-  Index rows;
-  int pitch;          // The vectors in a row.
-  int team_bits;      // A team has 2^team_bits threads.
-  int blocks, bands;  // Block b takes the bands b, b + blocks, ...
-  int arrays, ahead;
-  bool backward;
-  // x, then whichever of these there are: the residual or dy, and the addend.
-  const uint4* sources[3];
-  uint4* result;
-  FloatArray scale;
-  // That of x, unless x is f32. Then y may have 16 bits, and half a vector for each one of x.
-  DType y_type;
-  bool centred;
-  float length, epsilon, epsilon_outside;
-
-  template <class T>
-  XDNN_DEVICE bool narrows() const {
-    return std::is_same_v<T, float> && y_type != DType::kF32;
-  }
-};
-
-template <class T, int kVectors>
-class Team {
- public:
-  static constexpr int kColumns = kPerVector<T>;
-  using Row = Values<T>[kVectors];
-
-  XDNN_DEVICE Team(Item item, const Rows& plan)
-      : size(1 << plan.team_bits),
-        member(item.thread() & (size - 1)),
-        number(item.thread() >> plan.team_bits),
-        item_(item),
-        plan_(plan) {
-    for (int band = 0; band < plan.ahead; ++band) fetch(band);
-  }
-
-  const int size, member, number;
-
-  XDNN_DEVICE bool has(int vector) const { return member + vector * size < plan_.pitch; }
-
-  XDNN_DEVICE void load_parameter(const FloatArray& array, Row& values) const {
-#pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
-#pragma unroll
-      for (int first = 0; first < kColumns; first += 4) {
-        const Float4 quad =
-            has(v) ? array.load((member + v * size) * kColumns + first, 4) : Float4{};
-#pragma unroll
-        for (int i = 0; i < 4; ++i) values[v][first + i] = quad[i];
-      }
-    }
-  }
-
-  // Calls `body(slot, offset, exists)` for each band. Vector v of array a is in the slot's sheet
-  // `a * kVectors + v`, and at `offset + v * size`. The whole block calls it, even past the last
-  // row.
-  template <class Body>
-  XDNN_DEVICE void for_bands(Body body) const {
-#pragma unroll 1
-    for (int band = 0; band < plan_.bands && first_row(band) < plan_.rows; ++band) {
-      plan_.ahead == Rows::kAhead ? await_batches<Rows::kAhead - 1>() : await_batches<0>();
-      const Index row = first_row(band) + number;
-      body(slot(band), row * plan_.pitch + member, row < plan_.rows);
-      fetch(band + plan_.ahead);
-    }
-  }
-
-  // Gives each member the same totals.
-  template <int kCount>
-  XDNN_DEVICE void sum(float (&values)[kCount]) {
-#pragma unroll
-    for (int distance = 1; distance < kWarp; distance *= 2) {
-      if (distance >= size) return;
-#pragma unroll
-      for (float& value : values) value += __shfl_xor_sync(~0u, value, distance);
-    }
-    if (size == kWarp) return;
-    // Two tables take turns, so that one barrier is enough.
-    float* const table =
-        item_.local<float>() + (is_second_table_ = !is_second_table_) * kBlockThreads;
-    const int warp = item_.thread() / kWarp, warps = size / kWarp;
-    if (item_.thread() % kWarp == 0) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) table[i * kWarp + warp] = values[i];
-    }
-    item_.barrier();
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      values[i] = table[i * kWarp + number * warps + (member & (warps - 1))];
-      for (int distance = 1; distance < warps; distance *= 2)
-        values[i] += __shfl_xor_sync(~0u, values[i], distance);
-    }
-  }
-
-  // Subtracts the mean in two steps, since one f32 is too coarse for a mean far above the spread.
-  // A flat row becomes exactly 0, and the vectors past its end stay so.
-  XDNN_DEVICE void centre(Row& row) {
-    const float share = 1 / plan_.length;
-    float rough[] = {total([&](int v, int i, float sum) { return fmaf(row[v][i], share, sum); })};
-    sum(rough);
-    subtract(row, fminf(fmaxf(rough[0], -FLT_MAX), FLT_MAX));
-    float rest[] = {total([&](int v, int i, float sum) { return sum + row[v][i]; })};
-    sum(rest);
-    // The division is corrected once, and is then exact wherever the quotient is an f32.
-    const float mean = rest[0] * share;
-    subtract(row, fmaf(fmaf(-mean, plan_.length, rest[0]), share, mean));
-  }
-
-  // This member's sum, where `add(v, i, sum)` adds the term of one value.
-  template <class Add>
-  static XDNN_DEVICE float total(Add add) {
-    float all = 0;
-#pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
-      float sum = 0;
-#pragma unroll
-      for (int i = 0; i < kColumns; ++i) sum = add(v, i, sum);
-      all = v ? all + sum : sum;
-    }
-    return all;
-  }
-
- private:
-  XDNN_DEVICE Index first_row(int band) const {
-    return (Index{band} * plan_.blocks + item_.group()) * (kBlockThreads >> plan_.team_bits);
-  }
-
-  // The first sheet is for `sum`.
-  XDNN_DEVICE Slot slot(int band) const {
-    return Slot::in_sheet(item_, 1 + (band & (plan_.ahead - 1)) * plan_.arrays * kVectors);
-  }
-
-  XDNN_DEVICE void fetch(int band) const {
-    const Index row = first_row(band) + number;
-#pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
-      if (row >= plan_.rows || !has(v)) break;
-#pragma unroll
-      for (int a = 0; a < 3; ++a) {
-        const Index at = row * plan_.pitch + member + v * size;
-        const Slot target = slot(band) + (a * kVectors + v);
-        if (a == 1 && plan_.backward && plan_.template narrows<T>())
-          target.start_copy(reinterpret_cast<const uint2*>(plan_.sources[a]) + at);
-        else if (a < plan_.arrays)
-          target.start_copy(plan_.sources[a] + at, Reuse::none());
-      }
-    }
-    end_batch();
-  }
-
-  XDNN_DEVICE void subtract(Row& row, float amount) const {
-#pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
-      const float own = has(v) ? amount : 0;
-#pragma unroll
-      for (int i = 0; i < kColumns; ++i) row[v][i] -= own;
-    }
-  }
-
-  Item item_;
-  const Rows& plan_;
-  bool is_second_table_ = false;
-};
-
+// A band has x, and perhaps the residual.
 template <class T, int kVectors>
 struct RowsForward : Rows {
-  FloatArray bias;
+  Parameter bias;
+  const uint4* residual;
   uint4* kept_sum;
 
-  XDNN_DEVICE void store(Index at, const Values<T>& v) const {
+  XDNN_DEVICE void store(unsigned at, const Values<T>& v) const {
     if constexpr (std::is_same_v<T, float>) {
       if (y_type == DType::kBF16)
-        return write_quad(reinterpret_cast<BFloat16*>(result) + 4 * at, v);
-      if (y_type == DType::kF16) return write_quad(reinterpret_cast<Float16*>(result) + 4 * at, v);
+        return write_quad(reinterpret_cast<BFloat16*>(reinterpret_cast<uint2*>(result) + at), v);
+      if (y_type == DType::kF16)
+        return write_quad(reinterpret_cast<Float16*>(reinterpret_cast<uint2*>(result) + at), v);
     }
     result[at] = pack<T>(v);
   }
 
   XDNN_DEVICE void operator()(Item item) const {
-    Team<T, kVectors> team(item, *this);
+    Team<T, kVectors> team(item, *this, residual ? 2 : 1);
+    const auto fetch = [&](Slot slot, unsigned at) {
+      slot.start_copy(x + at, Reuse::none());
+      if (residual) (slot + kVectors).start_copy(residual + at, Reuse::none());
+    };
     Values<T> factors[kVectors], shifts[kVectors];
-    team.load_parameter(scale, factors), team.load_parameter(bias, shifts);
-    team.for_bands([&](Slot slot, Index at, bool exists) {
+    team.load(scale, factors), team.load(bias, shifts);
+    team.start(fetch);
+    team.for_bands(fetch, [&](Slot slot, unsigned at, bool exists, auto release) {
+      uint4 bits[kVectors];
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) bits[v] = exists && team.has(v) ? *(slot + v) : uint4{};
+      if (residual) {
+#pragma unroll
+        for (int v = 0; v < kVectors; ++v) {
+          if (!exists || !team.has(v)) continue;
+          Values<T> sum = unpack<T>(bits[v]);
+          add_vector<T>(sum, *(slot + (kVectors + v)));
+          bits[v] = pack<T>(sum);
+          if (kept_sum) kept_sum[at + v * team.size] = bits[v];
+        }
+      }
       Values<T> row[kVectors];
 #pragma unroll
+      for (int v = 0; v < kVectors; ++v) row[v] = unpack<T>(bits[v]);
+      release();
+      if (centred) team.move_near_zero(row);
+      Pack<float, 2> sums = {};
+#pragma unroll
       for (int v = 0; v < kVectors; ++v) {
-        uint4 bits = {};
-        if (exists && team.has(v)) {
-          bits = *(slot + v);
-          if (arrays > 1) {
-            Values<T> sum = unpack<T>(bits);
-            add_vector<T>(sum, *(slot + (kVectors + v)));
-            bits = pack<T>(sum);
-            if (kept_sum) kept_sum[at + v * team.size] = bits;
-          }
-        }
-        row[v] = unpack<T>(bits);
+#pragma unroll
+        for (float deviation : row[v].at) sums[0] += deviation, sums[1] += deviation * deviation;
       }
-      if (centred) team.centre(row);
-      float squares[] = {
-          team.total([&](int v, int i, float sum) { return fmaf(row[v][i], row[v][i], sum); })};
-      team.sum(squares);
-      const float inverse = Spread::of(squares[0] / length, epsilon, epsilon_outside).inverse;
+      team.sum(sums);
+      const float inverse = spread_of(centred ? sums[0] : 0, sums[1]).inverse;
+      const float offset = centred ? -sums[0] * share * inverse : -0.f;
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
 #pragma unroll
         for (int i = 0; i < kPerVector<T>; ++i)
-          row[v][i] = fmaf(row[v][i] * inverse, factors[v][i], shifts[v][i]);
+          row[v][i] = fmaf(fmaf(row[v][i], inverse, offset), factors[v][i], shifts[v][i]);
         if (exists && team.has(v)) store(at + v * team.size, row[v]);
       }
     });
   }
 };
 
-// Each block leaves a record of its share of dscale and dbias, as pairs in the columns' order.
+// A band has x, dy, and perhaps the addend. Each block leaves a record of its share of dscale and
+// dbias, as pairs in the columns' order.
 template <class T, int kVectors>
 struct RowsBackward : Rows {
   static constexpr int kColumns = kPerVector<T>;
+  const uint4 *dy, *addend;
   float4* records;
 
   XDNN_DEVICE Values<T> unpack_dy(uint4 bits) const {
@@ -245,47 +92,58 @@ struct RowsBackward : Rows {
   }
 
   XDNN_DEVICE void operator()(Item item) const {
-    Team<T, kVectors> team(item, *this);
+    Team<T, kVectors> team(item, *this, addend ? 3 : 2);
+    const auto fetch = [&](Slot slot, unsigned at) {
+      slot.start_copy(x + at, Reuse::none());
+      if (std::is_same_v<T, float> && y_type != DType::kF32)
+        (slot + kVectors).start_copy(reinterpret_cast<const uint2*>(dy) + at);
+      else
+        (slot + kVectors).start_copy(dy + at, Reuse::none());
+      if (addend) (slot + 2 * kVectors).start_copy(addend + at, Reuse::none());
+    };
     Values<T> factors[kVectors];
-    team.load_parameter(scale, factors);
+    team.load(scale, factors);
+    team.start(fetch);
     SumPairs<kColumns> gradients[kVectors];
-    team.for_bands([&](Slot slot, Index at, bool exists) {
+    team.for_bands(fetch, [&](Slot slot, unsigned at, bool exists, auto release) {
       const auto read = [&](int sheet, int v) {
         return exists && team.has(v) ? *(slot + (sheet + v)) : uint4{};
       };
       Values<T> row[kVectors];
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) row[v] = unpack<T>(read(0, v));
-      if (centred) team.centre(row);
-      float sums[3] = {};
+      if (centred) team.move_near_zero(row);
+      Float4 sums = {};
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
-        const Values<T> dy = unpack_dy(read(kVectors, v));
+        const Values<T> d = unpack_dy(read(kVectors, v));
 #pragma unroll
         for (int i = 0; i < kColumns; ++i) {
-          const float g = __fmul_rn(dy[i], factors[v][i]);
-          sums[0] += row[v][i] * row[v][i], sums[1] += g * row[v][i], sums[2] += g;
+          const float g = d[i] * factors[v][i];
+          sums[0] += row[v][i], sums[1] += row[v][i] * row[v][i];
+          sums[2] += g, sums[3] += g * row[v][i];
         }
       }
       team.sum(sums);
-      const auto [root, inverse] = Spread::of(sums[0] / length, epsilon, epsilon_outside);
-      const float slope = root == 0 ? 0 : -sums[1] / length / root;
-      const float mean = centred ? sums[2] / length : 0;
+      const auto [root, inverse] = spread_of(centred ? sums[0] : 0, sums[1]);
+      const float rest = centred ? sums[0] * share : 0, mean = centred ? sums[2] * share : 0;
+      const float slope = root == 0 ? 0 : (rest * mean - sums[3] * share) / root;
       // dy is read again, since the registers cannot keep it.
       asm volatile("" ::: "memory");
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
         if (!exists || !team.has(v)) break;
-        Values<T> d = unpack_dy(read(kVectors, v));
+        Values<T> d = unpack_dy(*(slot + (kVectors + v)));
 #pragma unroll
         for (int i = 0; i < kColumns; ++i) {
-          const float normalised = row[v][i] * inverse;
+          const float normalised = fmaf(row[v][i], inverse, -rest * inverse);
           gradients[v].first(i) += d[i] * normalised, gradients[v].second(i) += d[i];
           d[i] = fmaf(normalised, slope, fmaf(d[i], factors[v][i], -mean)) * inverse;
         }
-        if (arrays > 2) add_vector<T>(d, *(slot + (2 * kVectors + v)));
+        if (addend) add_vector<T>(d, *(slot + (2 * kVectors + v)));
         result[at + v * team.size] = pack<T>(d);
       }
+      release();
     });
     constexpr int kPieces = SumPairs<kColumns>::kPieces;
 #pragma unroll
@@ -344,32 +202,34 @@ void enqueue(const Norm& problem, Stream& stream) {
 
   const Device device = Device::current();
   const Index blocks = blocks_on(device.multiprocessors);
-  const Array &second = problem.backward ? problem.dy : problem.residual,
-              addend = addend_of(problem);
-  const int arrays = 1 + bool(second.data) + bool(addend.data);
+  const Array addend = addend_of(problem);
+  const int arrays = 1 + problem.backward + (problem.residual.data || addend.data);
   const int ahead = 1 + Rows::kAhead * arrays * held <= device.sheets ? Rows::kAhead : 1;
-  const Rows plan = {.rows = rows,
+  const auto parameter = [](const Array& array) {
+    return Parameter{vectors(array), array.type == DType::kF32};
+  };
+  const Rows plan = {.rows = int(rows),
                      .pitch = int(pitch),
                      .team_bits = std::countr_zero(std::uint64_t(team)),
-                     .blocks = int(blocks),
-                     .bands = int(ceil_div(bands, blocks)),
-                     .arrays = arrays,
+                     .rows_apart = int(blocks * kBlockThreads / team),
                      .ahead = ahead,
-                     .backward = problem.backward,
-                     .sources = {vectors(problem.x), vectors(second), vectors(addend)},
+                     .x = vectors(problem.x),
                      .result = vectors(problem.result),
-                     .scale = {problem.scale, length},
+                     .scale = parameter(problem.scale),
                      .y_type = y_of(problem).type,
                      .centred = problem.centred,
-                     .length = float(length),
+                     .share = 1 / float(length),
+                     .origin_share = 1 / float(team * (length / pitch)),
                      .epsilon = problem.epsilon,
                      .epsilon_outside = problem.epsilon_outside};
   const auto launch = [&](const auto& kernel) {
     launch_blocks(kernel, device, blocks, 1 + ahead * arrays * held, false, stream);
   };
   const auto launch_holding = [&]<class T, int kVectors>(T, Constant<kVectors>) {
-    if (problem.backward) return launch(RowsBackward<T, kVectors>{plan, records});
-    launch(RowsForward<T, kVectors>{plan, {problem.bias, length}, vectors(problem.sum)});
+    if (problem.backward)
+      return launch(RowsBackward<T, kVectors>{plan, vectors(problem.dy), vectors(addend), records});
+    launch(RowsForward<T, kVectors>{plan, parameter(problem.bias), vectors(problem.residual),
+                                    vectors(problem.sum)});
   };
   with_float(problem.x.type, [&](auto type) {
     held == 2 ? launch_holding(type, Constant<2>{}) : launch_holding(type, Constant<3>{});
@@ -384,17 +244,23 @@ void enqueue(const Norm& problem, Stream& stream) {
 }  // namespace norm
 
 Launch plan_norm(const Norm& problem) {
-  const Index length = norm::row_length(problem);
+  using norm::are_vectors_of;
   const DType type = problem.x.type;
-  const Array &y = norm::y_of(problem), &other = problem.backward ? problem.result : problem.sum;
-  const bool has_types = norm::are_vectors_of(type, {&problem.x, &problem.residual, &other}) &&
-                         norm::are_vectors_of(y.type, {&y}) &&
-                         (y.type == type || (type == DType::kF32 &&
-                                             (y.type == DType::kBF16 || y.type == DType::kF16)));
-  const bool suits = norm::is_plain(problem) && has_types &&
-                     length * size_of(problem.x.type) % sizeof(uint4) == 0 &&
-                     problem.scale.elements() == length &&
-                     norm::row_vectors(problem) <= norm::kMostVectors * norm::kBlockThreads;
+  const auto has_type_or = [&](DType other, const Array& array) {
+    return are_vectors_of(type, {&array}) || are_vectors_of(other, {&array});
+  };
+  const Array &y = norm::y_of(problem), &like_x = problem.backward ? problem.result : problem.sum;
+  const bool has_types =
+      are_vectors_of(type, {&problem.x, &problem.residual, &like_x}) &&
+      has_type_or(DType::kF32, problem.scale) && has_type_or(DType::kF32, problem.bias) &&
+      has_type_or(type == DType::kF32 && is_float(y.type) && size_of(y.type) == 2 ? y.type : type,
+                  y);
+  const Index length = norm::row_length(problem), pitch = norm::row_vectors(problem);
+  // Offsets and rows are counted in 32 bits.
+  const bool suits = norm::is_plain(problem) && has_types && problem.scale.elements() == length &&
+                     length * size_of(type) % sizeof(uint4) == 0 &&
+                     pitch <= norm::kMostVectors * norm::kBlockThreads &&
+                     problem.x.elements() / length * pitch < Index{1} << 30;
   if (!suits) return {};
   return [&problem](Stream& stream) { norm::enqueue(problem, stream); };
 }

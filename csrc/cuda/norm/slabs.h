@@ -2,19 +2,22 @@
 //
 // An example is a matrix whose rows are its pixels. A block takes a slab of its columns, and one of
 // the slab's `parts`: every `parts`-th band of rows, where a band has one vector for each thread.
-// The first walk sums. The second goes back the same way, so it starts with the bands that are
-// still in shared memory, and goes on with those that are most likely in the second-level cache.
+// The first walk sums. It starts at the end of x, which the layer before has left in the
+// second-level cache. The second walk goes back the same way, so it starts with the bands that are
+// still in shared memory, and goes on with those that are most likely in that cache.
 #pragma once
 
 #include <cooperative_groups.h>
 
 #include "common/problems/channel_norm.h"
 #include "cuda/norm/blocks.h"
+#include "gpu/device/divisor.h"
 
 namespace xdnn::cuda::norm {
 
 struct Slabs {
-  static constexpr int kAhead = 6;  // The bands on their way, where shared memory has the room.
+  // The bands on their way in each direction, where shared memory has the room. Elsewhere it is 2.
+  static constexpr int kAheadForward = 6, kAheadBackward = 4;
 
   int rows, pitch;  // Of an example. The pitch counts vectors.
   int lanes;        // The vectors in a row of a slab. The last slab may have fewer.
@@ -22,8 +25,9 @@ struct Slabs {
   int band_rows, bands;  // The last band may lack rows.
   int arrays, kept;  // A band takes a sheet for each array, and shared memory keeps so many bands.
   int last_sheet;    // Of the last band, within the ring.
-  float4* records;   // Each block's sums, if there are several parts.
-  int ahead;         // `kAhead`, or 2.
+  Divisor64 by_parts{1}, by_slabs{1}, by_lanes{1};
+  float4* records;  // Each block's sums, if there are several parts.
+  int ahead;        // Of the bands on their way.
 
   // A slab holds whole groups, and has a thread for each channel.
   static bool can_hold(const ChannelNorm& problem);
@@ -34,21 +38,23 @@ struct Slabs {
 };
 
 // One thread's share of the walks. Offsets count vectors from the start of an array like x.
-template <int kColumns>
+template <int kColumns, int kAhead>
 class Walk {
  public:
   using Sums = SumPairs<kColumns>;
 
   XDNN_DEVICE Walk(Item item, const Slabs& plan) : item_(item), plan_(plan) {
-    const unsigned block = item.group(), slab = block / plan.parts;
-    part = block - slab * plan.parts, example = slab / plan.slabs;
-    const int first_lane = (slab - example * plan.slabs) * plan.lanes;
+    Index block = item.group(), thread = item.thread();
+    part = plan.by_parts.take(block);
+    const int first_lane = plan.by_slabs.take(block) * plan.lanes;
+    lane_ = plan.by_lanes.take(thread), row_ = thread, example = block;
     const int own_lanes = min(plan.lanes, plan.pitch - first_lane);
     first_channel = first_lane * kColumns, channels = own_lanes * kColumns;
-    row_ = unsigned(item.thread()) / plan.lanes, lane_ = item.thread() - row_ * plan.lanes;
-    const int row = part * plan.band_rows + row_, rows_apart = plan.parts * plan.band_rows;
-    const bool has_work = row_ < plan.band_rows && lane_ < own_lanes && row < plan.rows;
-    bands_ = has_work ? unsigned(plan.rows - row - 1) / rows_apart + 1 : 0;
+    const int rows_apart = plan.parts * plan.band_rows;
+    // The last band of the walk is the one that may be incomplete.
+    const int row = plan.rows - rows_apart + part * plan.band_rows + row_;
+    const bool has_work = row_ < plan.band_rows && lane_ < own_lanes;
+    bands_ = has_work ? plan.bands - (row < (plan.bands - 1) * rows_apart) : 0;
     first_ = (unsigned(example) * plan.rows + row) * plan.pitch + first_lane + lane_;
     stride_ = unsigned(rows_apart) * plan.pitch;
     ring_ = Slot::in_sheet(item, kScratchSheets);
@@ -59,8 +65,10 @@ class Walk {
   // Starts the first copies of `forth`. `fetch(slot, offset, reuse)` starts those of one band.
   template <class Fetch>
   XDNN_DEVICE void start(Fetch fetch) const {
-#pragma unroll 1
-    for (int band = 0; band < plan_.ahead; ++band) fetch_ahead(band, band * plan_.arrays, fetch);
+#pragma unroll
+    for (int band = 0; band < kAhead; ++band) {
+      if (band < 2 || plan_.ahead == kAhead) fetch_ahead(band, band * plan_.arrays, fetch);
+    }
   }
 
   // Calls `add(slot, offset, sums)` for each band, and returns the sums.
@@ -95,7 +103,8 @@ class Walk {
     end_batch();
   }
 
-  // Calls `use(slot, offset)` for each band, from the last to the first.
+  // Calls `use(slot, offset, is_kept)` for each band, from the last to the first. A kept band's
+  // slot is as the first walk has left it.
   template <class Fetch, class Use>
   XDNN_DEVICE void back(Fetch fetch, Use use) const {
     int sheet = plan_.last_sheet;
@@ -103,7 +112,7 @@ class Walk {
 #pragma unroll 1
     for (int band = plan_.bands - 1; band >= 0; --band) {
       await_band();
-      if (band < bands_) use(ring_ + sheet, offset(band));
+      if (band < bands_) use(ring_ + sheet, offset(band), band + plan_.kept >= plan_.bands);
       if (const int next = band - plan_.kept; unsigned(next) < unsigned(bands_))
         fetch(ring_ + sheet, offset(next), Reuse::none());
       end_batch();
@@ -163,7 +172,7 @@ class Walk {
   }
 
  private:
-  XDNN_DEVICE unsigned offset(int band) const { return first_ + band * stride_; }
+  XDNN_DEVICE unsigned offset(int band) const { return first_ - band * stride_; }
 
   // The bands' sheets form a ring.
   XDNN_DEVICE int after(int sheet) const {
@@ -174,8 +183,8 @@ class Walk {
   }
 
   XDNN_DEVICE void await_band() const {
-    if (plan_.ahead < Slabs::kAhead) await_batches<1>();
-    await_batches<Slabs::kAhead - 1>();
+    if (plan_.ahead < kAhead) await_batches<1>();
+    await_batches<kAhead - 1>();
   }
 
   template <class Fetch>

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_xpu_dnn import compat
 from jax_xpu_dnn.api import norms
 from jax_xpu_dnn.core.permutations import inverse
 from jax_xpu_dnn.transform.graph import axes
@@ -82,7 +83,7 @@ def suits_kernels(match: Match, platform: str) -> bool:
     x, result = aval(match.arrays["x"]), aval(match.result)
     epsilons = match.scalars["epsilon"], match.scalars["epsilon_outside"]
     # Over several GPUs a call may go back to XLA, with one more pass than the program had.
-    if platform == "cuda" and x.sharding.mesh.auto_axes and x.sharding.mesh.size > 1:
+    if platform == "cuda" and compat.automatic_devices(x) > 1:
         return False
     return (
         all(0 <= epsilon <= np.finfo(np.float32).max for epsilon in epsilons)

@@ -4,6 +4,7 @@
     after:   y, total = layer_norm(x, scale, bias, residual=branch)
 
 It follows `fusion`, since a sum costs even less as a step of the matmul that gives the branch.
+This module also tells `fusion` which step a norm may get on an NVIDIA GPU.
 """
 
 from __future__ import annotations
@@ -24,8 +25,7 @@ from jax_xpu_dnn.transform.passes.epilogues.chains import Chain
 
 def takes_only_a_sum(call: Call, context: Context) -> bool:
     """Whether it is a norm that any other step would cost its tuned CUDA kernel."""
-    is_chosen = context.platform == "cuda" and call.backend == "auto"
-    return is_chosen and isinstance(call.problem, cuda_norms.NORMS)
+    return context.runs_on_cuda_by_choice and isinstance(call.problem, cuda_norms.NORMS)
 
 
 def sum_after(call: Call, chain: Chain) -> Chain:
