@@ -18,6 +18,7 @@ from jax_xpu_dnn.transform.passes import (
     launches,
     layout,
     master_weights,
+    pixel_products,
     siblings,
     splits,
 )
@@ -66,6 +67,7 @@ PASSES: list[Pass] = [
     sums.replace,
     concatenations.replace,
     launches.share,
+    pixel_products.replace,
     _rewrite_nested_programs,
     # After the layout, which decides what is fast. It is last because its pools are nested
     # programs with a pool inside, which would be entered without end.

@@ -10,7 +10,8 @@ import pytest
 from scipy import special
 
 import jax_xpu_dnn as xdnn
-from tests.harness import BF16, F16, F32, randoms, with_gradients
+from tests.cases import Case, expected_passes, three_passes
+from tests.harness import BF16, F16, F32, assert_close, randoms, with_gradients
 from tests.transform import checks
 
 pytestmark = pytest.mark.usefixtures("auto_on_cuda")
@@ -33,6 +34,16 @@ def test_a_bias_stays_where_xla_can_give_it_to_cudnn():
     args = randoms((2, 8, 8, 64), (3, 3, 64, 64), (64,), dtype=BF16)
     (record,) = xdnn.explain(lambda x, w, bias: jax.nn.relu(checks.conv(x, w) + bias))(*args)
     assert (record.backend, record.steps) == ("xla", ())
+
+
+@pytest.mark.parametrize(("stride", "padding"), [(1, 0), (2, 0), (1, 1)])
+def test_only_a_layer_from_each_pixel_to_itself_is_a_matmul(stride, padding):
+    case = Case((2, 25, 33, 40), 48, kernel=1, stride=stride, padding=padding)
+    args = randoms(case.x, case.w, case.y)
+    lowered = xdnn.accelerate(three_passes(case)).lower(*args)
+    assert lowered.as_text().count("dot_general") == 3 * ((stride, padding) == (1, 0))
+    for actual, wanted in zip(lowered.compile()(*args), expected_passes(case, *args), strict=True):
+        assert_close(actual, wanted)
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
