@@ -6,17 +6,12 @@ its own masks hide, so that a NaN there does not show.
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 from jax_xpu_dnn import compat
 from jax_xpu_dnn.backends import cuda, selection
 from jax_xpu_dnn.transform.calling import placement
-
-# For the tests that a run on a GPU includes, and `make test` leaves out.
-slow_on_a_cpu = [pytest.mark.slow] * (jax.default_backend() == "cpu")
 
 
 def _inward(fused, x):

@@ -10,11 +10,10 @@ import pytest
 import jax_xpu_dnn as xdnn
 from jax_xpu_dnn.api.attention import attend
 from tests import attention_oracle
-from tests.cuda.cudnn_stand_in import slow_on_a_cpu
 from tests.harness import BF16, F16, assert_close, random, randoms
 from tests.transform.checks import QUICKLY
 
-pytestmark = [pytest.mark.usefixtures("auto_on_cuda"), *slow_on_a_cpu]
+pytestmark = [pytest.mark.usefixtures("auto_on_cuda"), pytest.mark.slow]
 
 LOWEST = float(jnp.finfo(BF16).min)
 CAUSAL = {"window": (None, 0)}
@@ -173,3 +172,31 @@ def test_the_residual():
     assert_close(
         np.arcsinh(on_cudnn(ours, *arrays())[1]), np.arcsinh(np.float64(expected)), slack=1e-3
     )
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_axes_and_masks(seed):
+    generator = np.random.default_rng(seed)
+
+    def often(chance=0.4):
+        return generator.random() < chance
+
+    def some(*sizes):
+        return tuple(size if often(0.6) else 1 for size in sizes)
+
+    batch = generator.integers(1, 4, generator.integers(4)).tolist()
+    axis, of_keys = int(generator.integers(len(batch) + 1)), some(*batch) if often() else batch
+    queries, keys = generator.choice([64, 65, 128, 191, 192, 320], 2).tolist()
+    depth = int(generator.choice([24, 64, 80, 128, 192]))
+    rows = (batch, queries), (of_keys, keys), (of_keys, keys)
+    args = randoms(*((*x[:axis], length, *x[axis:], depth) for x, length in rows), dtype=BF16)
+    options = {"length_axis": axis, "scale": depth**-0.5}
+    if often():
+        options["mask"] = generator.random(some(*batch, queries, keys)) > 0.3
+    if often():
+        options["window"] = int(generator.integers(100)) if often() else None, 0
+    if often():
+        options["key_lengths"] = generator.integers(0, keys + 1, some(*batch), np.int32)
+    if often(0.25):
+        args.append(random((*some(*batch, queries), keys), BF16))
+    check(args, gradients=len(args), **options)

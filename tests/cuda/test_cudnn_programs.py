@@ -47,16 +47,13 @@ def with_dropout(q, k, v):
     return nn.dot_product_attention(q, k, v, dropout_rng=jax.random.key(0), dropout_rate=0.5)
 
 
-def on_request(*values):
-    return [pytest.param(each, marks=cudnn_stand_in.slow_on_a_cpu) for each in values]
-
-
 def check_against_f32(ours, stock, *args):
     expected = jax.jit(stock)(*(x.astype(F32) for x in args))
     jax.tree.map(functools.partial(assert_close, slack=2e-2), on_cudnn(ours, *args), expected)
 
 
-@pytest.mark.parametrize("function", [causal, *on_request(padded, by_hand, in_a_loop)])
+@pytest.mark.slow
+@pytest.mark.parametrize("function", [causal, padded, by_hand, in_a_loop])
 def test_recognised_attention(auto_on_cuda, function):
     both = with_gradients(function)
     check_against_f32(xdnn.accelerate(both), both, *randoms(SHAPE, SHAPE, SHAPE, dtype=BF16))
@@ -73,7 +70,8 @@ TRANSFORMATIONS = {
 }
 
 
-@pytest.mark.parametrize("name", on_request(*TRANSFORMATIONS))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_transformations(auto_on_cuda, name):
     ours, stock = (
         TRANSFORMATIONS[name](functools.partial(each.dot_product_attention, is_causal=True))
@@ -101,7 +99,7 @@ def cudnn_calls(text):
 
 @pytest.mark.parametrize(
     ("function", "kind"),
-    [(causal, "CAUSAL"), (by_lengths, "PADDING"), (in_a_loop, "CAUSAL")],
+    [(causal, "CAUSAL"), (by_lengths, "PADDING"), (padded, "PADDING"), (in_a_loop, "CAUSAL")],
 )
 def test_these_masks_are_never_built(for_h100, function, kind):
     text = lowered(xdnn.accelerate(with_gradients(function)))
@@ -125,6 +123,16 @@ def test_these_masks_are_never_built(for_h100, function, kind):
 def test_what_cudnn_cannot_do_stays_as_written(for_h100, function, shape, dtype):
     x = jax.ShapeDtypeStruct(shape, dtype)
     assert [record.op for record in xdnn.explain(function)(x, x, x)].count("matmul") == 2
+
+
+def test_an_added_mask_is_not_copied_for_each_head(for_h100):
+    def added(q, k, v):
+        bias = jnp.where(IS_TOKEN, 0, -1e9).astype(BF16)
+        return nn.dot_product_attention(q, k, v, bias[:, None, None])
+
+    text = lowered(xdnn.accelerate(with_gradients(added)))
+    assert cudnn_calls(text) == ["ScaleBiasSoftmax", "ScaleBiasSoftmaxBackward"]
+    assert "3x1x80x80xbf16" in text and "3x2x80x80xbf16" not in text
 
 
 def test_an_export_is_portable(for_h100):

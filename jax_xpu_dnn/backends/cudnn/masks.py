@@ -1,8 +1,9 @@
 """Shares the conditions on a score out among cuDNN's own masks, a table, and XLA.
 
-cuDNN selects by a causal window and by key lengths, and skips the tiles that those hide. Whatever
-else hides a key becomes a table, which it adds to the scores. A query that sees nothing is ours to
-finish, since cuDNN gives it zeros or NaN.
+cuDNN selects by a causal window and by key lengths, and skips the tiles that those hide. Where the
+keys' order does not matter, a padding mask becomes lengths too: the keys that it allows go first.
+Whatever else hides a key becomes a table, which cuDNN adds to the scores. A query that sees nothing
+is ours to finish, since cuDNN gives it zeros or NaN.
 """
 
 from __future__ import annotations
@@ -41,6 +42,7 @@ class Sharing:
     is_causal: bool = False
     window: int | None = None  # The most keys that a causal query sees.
     has_lengths: bool = False
+    sorts_keys: bool = False  # Then the lengths count the keys that the mask allows.
     tabled_window: tuple[int | None, int | None] = (None, None)
     tabled_arrays: tuple[str, ...] = ()
     may_empty_rows: bool = False
@@ -53,9 +55,13 @@ class Sharing:
             for limit, size in zip(problem.window, (queries, keys), strict=True)
         )
         mask, lengths = arrays.mask, arrays.key_lengths
-        has_lengths = lengths is not None and Folding.of(problem, arrays).is_by_example(lengths)
+        is_by_example = Folding.of(problem, arrays).is_by_example
+        has_lengths = lengths is not None and is_by_example(lengths)
         tabled = ("mask",) * (mask is not None and mask.shape[-1] > 1)
         tabled += ("key_lengths",) * (lengths is not None and not has_lengths)
+        is_padding = tabled == ("mask",) and mask.shape[-2] == 1 and is_by_example(mask)
+        if is_padding and left is None and right is None:
+            return cls(has_lengths=True, sorts_keys=True, may_empty_rows=True)
         # cuDNN's sliding window goes with nothing else, and needs a key for each query.
         is_plain = right == 0 and not tabled and not has_lengths and queries <= keys
         slides = is_plain and left is not None and left > 0
@@ -88,6 +94,13 @@ class Sharing:
             return None
         sees = all_of(problem.conditions(arrays), arrays.query.ndim).any(-1, keepdims=True)
         return jnp.moveaxis(~sees, -2, problem.length_axis)
+
+
+def allowed_keys(problem: Attention, arrays: Arrays) -> jax.Array:
+    """By the mask and the lengths, as [*batch, keys], where those treat all queries alike."""
+    unlimited = dataclasses.replace(problem, window=(None, None))
+    conditions = unlimited.conditions(arrays._replace(query_lengths=None))
+    return all_of(conditions, arrays.query.ndim)[..., 0, :]
 
 
 def as_table(allowed: jax.Array, dtype: Any) -> jax.Array:

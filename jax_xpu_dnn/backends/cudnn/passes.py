@@ -57,16 +57,23 @@ class _Masked(_Pass):
         super().__init__(problem, arrays)
         self.sharing = sharing = masks.Sharing.of(problem, arrays)
         self.empty, allowed = sharing.empty_rows(problem, arrays), sharing.tabled(problem, arrays)
-        given = Arrays(
-            arrays.query if self.empty is None else jnp.where(self.empty, 0, arrays.query),
-            self._key_for(allowed),
-            arrays.value,
-            bias=None if allowed is None else masks.as_table(allowed, arrays.query.dtype),
-            key_lengths=arrays.key_lengths if sharing.has_lengths else None,
-        )
+        key, value, self.order = self._key_for(allowed), arrays.value, None
+        self.lengths = arrays.key_lengths if sharing.has_lengths else None
+        if sharing.sorts_keys:
+            is_allowed = masks.allowed_keys(problem, arrays)
+            self.order = jnp.argsort(~is_allowed, stable=True)
+            self.lengths = is_allowed.sum(-1, np.int32)
+            key, value = (self._in_order(x, self.order) for x in (key, value))
+        query = arrays.query if self.empty is None else jnp.where(self.empty, 0, arrays.query)
+        table = None if allowed is None else masks.as_table(allowed, query.dtype)
+        given = Arrays(query, key, value, table, key_lengths=self.lengths)
         self.kernels = Kernels.of(problem, given, sharing.is_causal, sharing.window)
         self.keys = arrays.key.shape[self.axis]
         self.empty_weight = 1 / self.keys if problem.fill > -math.inf else math.nan
+
+    def _in_order(self, x: jax.Array, order: jax.Array) -> jax.Array:
+        places = self._as_query(order[..., None])
+        return jnp.take_along_axis(x, places, self.axis, mode="promise_in_bounds")
 
     def forward(self) -> tuple[jax.Array, jax.Array, Any]:
         """The result, the largest score, and the sum. A log-sum-exp may stand for the largest."""
@@ -90,9 +97,11 @@ class _Masked(_Pass):
             result = jnp.where(empty, 0, result)
         log_sums = jnp.where(empty, WEIGHTLESS, log_sums)
         dquery, dkey, dvalue = self._run_backward(result, log_sums, jnp.where(empty, 0, dy))
-        if self.sharing.has_lengths:  # cuDNN does not promise to write the rest.
-            seen = jnp.arange(self.keys)[:, None] < self.arrays.key_lengths[..., None, None]
+        if self.lengths is not None:  # cuDNN does not promise to write the rest.
+            seen = jnp.arange(self.keys)[:, None] < self.lengths[..., None, None]
             dkey, dvalue = (jnp.where(self._as_query(seen), x, 0) for x in (dkey, dvalue))
+        if self.order is not None:
+            dkey, dvalue = (self._in_order(x, jnp.argsort(self.order)) for x in (dkey, dvalue))
         shared = [axis for axis, size in enumerate(dvalue.shape[:-1]) if size == 1]
         shares = jnp.where(empty, dy.astype(np.float32) * self.empty_weight, 0)
         dvalue = (dvalue + shares.sum((self.axis, *shared), keepdims=True)).astype(dvalue.dtype)

@@ -13,6 +13,7 @@ A block stays as it was written if the rest of the program needs values from wit
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 import importlib
 import itertools
@@ -119,6 +120,18 @@ def _without(atoms: Sequence[Atom], parts: Sequence[Var]) -> Iterator[Atom]:
             yield atom
 
 
+@dataclasses.dataclass(frozen=True)
+class _WithFixed:
+    """A function whose operands at these places get no gradient."""
+
+    function: Function
+    places: tuple[int, ...]
+
+    def __call__(self, *operands: jax.Array) -> Any:
+        places = enumerate(operands)
+        return self.function(*(lax.stop_gradient(x) if i in self.places else x for i, x in places))
+
+
 class _Plan:
     """Collects the replacements for one graph. A method that returns False has added none."""
 
@@ -214,6 +227,10 @@ class _Plan:
         inputs: Sequence[Var],
         passes: Sequence[Backward],
     ) -> bool:
+        varied = {inputs[found.input] for backward in passes for found in backward.cotangents}
+        if fixed := [x for x in variables(call.costly) if x not in varied]:
+            places = tuple(map(call.operands.index, fixed))
+            call = dataclasses.replace(call, function=_WithFixed(call.function, places))
         halves, results = self._traced(VjpHalves, match, call), [match.result, *call.statistics]
         if list(halves.result_types) != list(map(aval, results)):
             return False

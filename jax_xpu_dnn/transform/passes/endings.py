@@ -33,7 +33,9 @@ class Candidate(NamedTuple):
         match, call = self
         return Candidate(
             dataclasses.replace(match, eqns=(*match.eqns, *eqns), arrays=match.arrays | arrays),
-            WithOperands(function, [*call.operands, *arrays.values()], call.statistics),
+            dataclasses.replace(
+                call, function=function, operands=[*call.operands, *arrays.values()]
+            ),
         )
 
 

@@ -46,12 +46,14 @@ class WithOperands:
 
     The `operands` include every array of the match that can have a gradient. If there are
     `statistics`, which are small values within the match, the function returns those after its
-    result, and their other users read them from it.
+    result, and their other users read them from it. `costly` are the operands whose gradient
+    makes the backward pass slower, even where it is then dropped.
     """
 
     function: Function
     operands: Sequence[Atom]
     statistics: Sequence[Var] = ()
+    costly: Sequence[Atom] = ()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -73,6 +73,10 @@ class Dropout:
     multiplying: tuple[Part, ...]
     scale: float
 
+    @property
+    def drops(self) -> bool:
+        return bool(self.selecting or self.multiplying)
+
 
 @dataclasses.dataclass(frozen=True)
 class Attention:
@@ -84,9 +88,14 @@ class Attention:
     dtypes: tuple[np.dtype[Any], ...]  # Of the kernel's result, and of the casts that follow.
     to_result: View
     result_shape: Shape
+    # Masks that the kernel does not get. A query that they hide averages the values.
+    rows: tuple[Part, ...] = ()
 
     def __call__(self, *operands: Array) -> Array:
         given, value = self.scores.arguments(operands), self.value(operands)
+        if (is_row := all_of(self.rows, operands)) is not None:
+            is_row = jnp.moveaxis(is_row, -2, self.length_axis)
+            given["query"] = jnp.where(is_row, given["query"], 0)
         keep = all_of((*self.dropout.selecting, *self.dropout.multiplying), operands)
         # The kernels multiply by `keep`, which makes no zeros of a row of NaN, as selecting does.
         # So a row with nothing selected gets scores that are not all -inf, and its own result.
@@ -107,5 +116,8 @@ class Attention:
             zeros = (0 * lax.stop_gradient(value)).sum(self.length_axis, keepdims=True)
             rows = jnp.moveaxis(is_selected, -2, self.length_axis)
             result = jnp.where(rows, result, zeros.astype(result.dtype))
+        if is_row is not None:
+            mean = value.mean(self.length_axis, np.float32, keepdims=True)
+            result = jnp.where(is_row, result, mean.astype(result.dtype))
         result = functools.reduce(jnp.astype, self.dtypes[1:], result)
         return self.to_result(result).reshape(self.result_shape)

@@ -33,6 +33,11 @@ class Part(NamedTuple):
         steps = enumerate(self.condition.position.steps if self.condition.position else ())
         return {self.view.layout.dimensions_of([axis]): step for axis, step in steps if step}
 
+    def varies_along(self, dimension: int) -> bool:
+        axes = (axis for axis, source in enumerate(self.condition.move) if source is not None)
+        by_position = any(dimension in dimensions for dimensions in self.steps())
+        return by_position or dimension in self.view.layout.dimensions_of(axes)
+
     def is_length_of(self, dimension: int | None, arrangement: Arrangement) -> bool:
         """Whether it says that the position along this dimension is below a number of an array."""
         _, array, move, is_negated = self.condition

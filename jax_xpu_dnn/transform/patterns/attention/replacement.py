@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -210,6 +211,13 @@ def replacement(graph: Graph, match: Match, platform: str) -> WithOperands | Non
     scale = reader.product((*spellings.SCALES, "temperature"))
     if (dropout := _dropout(graph, reader, selecting)) is None or not is_usable_scale(scale):
         return None
+    rows: tuple[Part, ...] = ()
+    # cuDNN needs no table for padded queries, or for padded keys, as long as they come apart.
+    if platform == "cuda" and fill > -math.inf and not (_has_late_bias(match) or dropout.drops):
+        rows = tuple(part for part in masking.others if not part.varies_along(arrangement.keys))
+        masking = dataclasses.replace(
+            masking, others=tuple(x for x in masking.others if x not in rows)
+        )
     signs = spellings.BIASES | spellings.LATE_BIASES
     scores = Scores(
         reader.input("query", "query"),
@@ -234,7 +242,9 @@ def replacement(graph: Graph, match: Match, platform: str) -> WithOperands | Non
         _types(match, products),
         View.of(computed, match.layouts[match.result].dimensions),
         aval(match.result).shape,
+        rows,
     )
     if platform == "cuda" and not _suits_cudnn(function, tuple(map(aval, reader.operands))):
         return None
-    return WithOperands(function, reader.operands)
+    biases = [reader.operands[bias.operand] for _, bias in scores.biases]
+    return WithOperands(function, reader.operands, costly=biases)
