@@ -29,9 +29,10 @@ class StepMatcher {
   StepMatcher(const Problem& problem, int column_axis)
       : problem_(problem), column_axis_(column_axis) {}
 
-  // `add`, `sub` or `mul`, by a value for each column or one for all.
+  // `add`, `sub`, `mul` or `div`, by a value for each column or one for all.
   bool is_column_arithmetic(const Step& step) const {
-    return (step.op == Op::kAdd || step.op == Op::kSub || step.op == Op::kMul) &&
+    return (step.op == Op::kAdd || step.op == Op::kSub || step.op == Op::kMul ||
+            step.op == Op::kDiv) &&
            has_column_operands(step);
   }
 

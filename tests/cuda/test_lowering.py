@@ -33,9 +33,9 @@ def test_auto_gives_these_layers_to_our_kernels(extension, name):
     assert our_calls(text) == [f"workspace_convolution{suffix}" for suffix in passes]
 
 
-@pytest.mark.parametrize("name", ["add", "sub", "mul", "div"])
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "div", "max"])
 def test_a_batch_norm_takes_no_second_pass(extension, name):
-    """A division does, which shows as a workspace for the sums in f32."""
+    """A maximum does, which shows as a workspace for the sums in f32."""
     shapes = (2, 8, 8, 32), (3, 3, 1, 32), (32,)
 
     def layer(x, w, values):
@@ -43,7 +43,7 @@ def test_a_batch_norm_takes_no_second_pass(extension, name):
         return xdnn.convolution(x, w, values, groups=32, padding=1, post_ops=[*steps, "relu"])
 
     (workspace,) = re.findall(r"tensor<(\d+)xui8>", lowered(layer, shapes))
-    assert (int(workspace) >= 4 * np.prod(shapes[0])) == (name == "div")
+    assert (int(workspace) >= 4 * np.prod(shapes[0])) == (name == "max")
 
 
 def test_a_narrow_layer_with_a_bias_and_an_activation_has_a_gradient(extension):

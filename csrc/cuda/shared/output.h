@@ -11,7 +11,7 @@ namespace xdnn::cuda {
 
 // X(op): the steps that a kernel has code for, besides a residual. See common/fast_steps.h.
 #define XDNN_INLINE_ACTIVATIONS(X) X(kRelu) X(kRelu6) X(kSilu) X(kGelu) X(kHardSwish) X(kLeakyRelu)
-#define XDNN_INLINE_ARITHMETIC(X) X(kAdd) X(kSub) X(kMul)
+#define XDNN_INLINE_ARITHMETIC(X) X(kAdd) X(kSub) X(kMul) X(kDiv)
 
 struct QuickMath : Math {
   static XDNN_INLINE float exp(float x) { return exp2f(x * 1.442695041f); }
