@@ -13,6 +13,7 @@ import statistics
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,9 +25,22 @@ from models import timing
 _CALLS = 5
 
 
+class _ImageNorm(ChannelNorm):
+    def stock(self, x: jax.Array, scale: jax.Array, bias: jax.Array, residual: Any = None) -> Any:
+        """A batch norm as Flax writes it. On a GPU, XLA is slower at one with groups of 1."""
+        if self.groups:
+            return super().stock(x, scale, bias, residual)
+        v = x.astype(jnp.float32)
+        mean = v.mean((0, 1, 2))
+        variance = jnp.maximum((v * v).mean((0, 1, 2)) - mean * mean, 0)
+        y = ((x - mean) * (jax.lax.rsqrt(variance + 1e-5) * scale) + bias).astype(x.dtype)
+        y = y if residual is None else y + residual
+        return getattr(jax.nn, self.activation)(y) if self.activation else y
+
+
 def _cases() -> Iterator[RowNorm | ChannelNorm]:
     def images(batch: int, side: int, channels: int, *fused: object) -> ChannelNorm:
-        return ChannelNorm("bf16", (batch, side, side, channels), *fused)
+        return _ImageNorm("bf16", (batch, side, side, channels), *fused)
 
     yield images(64, 112, 96, "relu6")
     yield images(64, 112, 16)
@@ -38,7 +52,7 @@ def _cases() -> Iterator[RowNorm | ChannelNorm]:
     yield images(64, 7, 2048, "relu", True)
     yield images(32, 64, 128, "silu", False, 32)
     yield images(32, 16, 256, "silu", False, 32)
-    yield ChannelNorm("f32", (64, 56, 56, 128), "relu")
+    yield _ImageNorm("f32", (64, 56, 56, 128), "relu")
     for backward in False, True:
         yield RowNorm("bf16", 1 << 19, 96, backward)
         yield RowNorm("bf16", 12544, 384, backward)
@@ -93,6 +107,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--rows", default="", metavar="REGEX", help="only rows whose name matches")
     parser.add_argument("--backend", default="auto", help="our backend (default: auto)")
     options = parser.parse_args(argv)
+    if jax.default_backend() == "cpu":
+        raise SystemExit("this benchmark needs an NVIDIA GPU")
     cases = common.select(list(_cases()), options.rows)
     rows = {case.name: _prepare(case, options.backend) for case in cases}
     source = jnp.ones(1 << 26)

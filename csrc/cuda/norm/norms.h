@@ -1,5 +1,5 @@
-// The tuned kernels of the norms. They take large arrays of one float type whose rows are whole
-// vectors, and no step but a backward pass's sum with a whole array.
+// The tuned kernels of the norms. They take float arrays whose rows are whole vectors, and no step
+// but a backward pass's sum with a whole array.
 #pragma once
 
 #include "common/problems/channel_norm.h"
