@@ -7,6 +7,7 @@ import functools
 import importlib.metadata
 import math
 import os
+import tempfile
 import timeit
 from collections.abc import Sequence
 from pathlib import Path
@@ -50,6 +51,21 @@ def _measure(runs: dict[str, timing.Run], seconds: float) -> dict[str, float]:
     return {name: time / calls[name] for name, time in times.items()}
 
 
+def _kernel_time(run: timing.Run, calls: int = 10) -> float:
+    """The seconds for which a call's kernels run. JAX's profiler sees PyTorch's too."""
+    _enqueue_and_wait(run, calls)
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            _enqueue_and_wait(run, calls)
+        (path,) = Path(folder).rglob("*.xplane.pb")
+        planes = jax.profiler.ProfileData.from_file(str(path)).planes
+    lines = (line for plane in planes if "GPU" in plane.name for line in plane.lines)
+    events = (event for line in lines if "Stream" in line.name for event in line.events)
+    return sum(event.duration_ns for event in events) / calls / 1e9
+
+
 def _fastest(variants: Sequence[timing.Run]) -> timing.Run:
     return min(variants, key=functools.partial(_rough_time, calls=20))
 
@@ -79,6 +95,8 @@ def _times(layer: Layer, wanted: Wanted, options: argparse.Namespace) -> dict[st
     for other in list(runs)[1:]:
         for result, theirs in zip(runs["ours"](), runs[other](), strict=True):
             _check_agreement(f"{layer.name}, against {other}", result, theirs)
+    if options.kernel_time:
+        return {name: _kernel_time(run) for name, run in runs.items()}
     return _measure(runs, options.seconds)
 
 
@@ -106,6 +124,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--dtype", choices=DTYPES, default="bf16")
     parser.add_argument("--passes", action="store_true", help="time each pass alone instead")
     parser.add_argument("--fast-math", action="store_true", help="also time ours under fast_math")
+    parser.add_argument(
+        "--kernel-time", action="store_true", help="leave out the time that calls take on the host"
+    )
     options = parser.parse_args(argv)
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")  # The rest is PyTorch's.
     torch = common.torch()
