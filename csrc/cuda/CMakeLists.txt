@@ -21,6 +21,7 @@ add_library(cuda_backend STATIC ${GPU_SOURCES}
   depthwise/depthwise.cu
   depthwise/depthwise_gradient.cu
   loading.cu
+  narrow/folding.cu
   narrow/narrow.cu
   narrow/narrow_gradient.cu
   narrow/supergroups.cu

@@ -14,7 +14,7 @@ struct FoldedImages {
   bool folds;
   // As in `Folding`, but the last axis counts words, so its factor is a run of contiguous words.
   Divisor32 factor[kSpatialAxes];
-  int size[kSpatialAxes], shift[kSpatialAxes];
+  int size[kSpatialAxes], shift[kSpatialAxes], last_step;
 
   // Starts the copy of a crop of `images`, which is of this image and from this vector on. If
   // `folds`, the buffer must have accesses of one word.
@@ -32,7 +32,7 @@ struct FoldedImages {
       const int word = buffer.vectors.take(w);
       int plane = first_vector * (kVectorBytes / kWordBytes) + word;
       const unsigned x =
-          (crop.start[2] + w * crop.step[2]) * factor[2].value - shift[2] + factor[2].take(plane);
+          (crop.start[2] + w * crop.step[2]) * last_step - shift[2] + factor[2].take(plane);
       const int top = crop.start[1] * factor[1].value - shift[1] + factor[1].take(plane);
       const bool inside = x < unsigned(size[2]) && plane < factor[0].value;
 #pragma unroll 1

@@ -34,8 +34,8 @@ struct PackWeights {
     for (int i = 0; i < kPerWord; ++i) {
       const int term = (2 * step + word % 2) * kPerVector + lane % 4 * kPerWord + i;
       const int index =
-          supergroups.weight(supergroup, tap, forward ? term : column, forward ? column : term)
-              .index;
+          supergroups.weight(supergroups.row(supergroup, tap, forward ? term : column),
+                             supergroups.column(forward ? column : term));
       values[i] = index < 0 ? T{} : weights[index];
     }
     packed[item.group() * kThreads + item.thread()] =

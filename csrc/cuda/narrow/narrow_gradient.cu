@@ -1,6 +1,8 @@
 // The weight gradient of a convolution with few channels, on tensor cores. A fragment's rows are 16
 // channels at one tap, its columns are features, and the sum runs over the tile's pixels. A warp
 // keeps its job's fragments through all of its block's tiles; warps with one job form a team.
+#include <algorithm>
+
 #include "cuda/narrow/supergroups.h"
 #include "cuda/shared/partial_sums.h"
 
@@ -91,20 +93,33 @@ struct NarrowGradient : Plan {
     }
   }
 
-  XDNN_DEVICE void write_part(const Sums& sums, float* part, int supergroup, int first_row,
-                              int first_feature) const {
+  // Adds up the sums that a job's warps have left in `exchange`. Each warp takes some of the rows.
+  XDNN_DEVICE void write_part(const float2* exchange, float* part, int team, int supergroup,
+                              int first_row, int first_feature) const {
     const int lane = threadIdx.x % kWarp;
-    Float4 flat[kDown * kAcross * 2];
-    float parked[kDown * kAcross * 8];
-    memcpy(flat, sums, sizeof(flat));
-    park(parked, flat);
-#pragma unroll 4
-    for (int i = 0; i < kDown * kAcross * 8; ++i) {
-      int tap = first_row + i / (8 * kAcross);
-      const int channel = tap_rows.take(tap) * kFragment + i / 2 % 2 * 8 + lane / 4;
-      const int feature = first_feature + i / 4 % (2 * kAcross) * 8 + lane % 4 * 2 + i % 2;
-      const auto [index, copy] = supergroups.weight(supergroup, tap, channel, feature);
-      if (index >= 0) part[copy * weights + index] = parked[i];
+    Supergroups::Column columns[4 * kAcross];
+#pragma unroll
+    for (int i = 0; i < 4 * kAcross; ++i)
+      columns[i] = supergroups.column(first_feature + i / 2 * 8 + lane % 4 * 2 + i % 2);
+#pragma unroll 1
+    for (int r = team; r < 2 * kDown; r += teams) {
+      int tap = first_row + r / 2;
+      const int channel = tap_rows.take(tap) * kFragment + r % 2 * 8 + lane / 4;
+      const Supergroups::Row row = supergroups.row(supergroup, tap, channel);
+      float totals[4 * kAcross] = {};
+      for (int other = 0; other < teams; ++other) {
+        const float2* const pairs = exchange + (other - team) * jobs.value * kWarp;
+#pragma unroll
+        for (int n = 0; n < 2 * kAcross; ++n) {
+          const float2 pair = pairs[(r * 2 * kAcross + n) * kThreads];
+          totals[2 * n] += pair.x, totals[2 * n + 1] += pair.y;
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < 4 * kAcross; ++i) {
+        const int index = supergroups.weight(row, columns[i]);
+        if (index >= 0) part[columns[i].copy * weights + index] = totals[i];
+      }
     }
   }
 
@@ -153,39 +168,56 @@ struct NarrowGradient : Plan {
       if (works) accumulate(sums, windows, rows, warp_ys, shared_address(zeros), team);
       item.barrier();
     }
+    item.barrier();  // Without a tile, nothing else separates this from the zeros above.
+    float2* const exchange = item.local<float2>() + item.thread();
+#pragma unroll
+    for (int i = 0; i < 4 * kDown * kAcross; ++i) {
+      const int r = i / (2 * kAcross), n = i % (2 * kAcross);
+      const Float4& v = sums[r / 2][n / 2][n % 2];
+      exchange[i * kThreads] = {v[r % 2 * 2], v[r % 2 * 2 + 1]};
+    }
+    item.barrier();
     if (works)
-      write_part(sums, parts + (Index{share} * teams + team) * supergroups.copies * weights,
+      write_part(exchange, parts + Index{share} * supergroups.copies * weights, team,
                  first_supergroup + place, first_row, first_feature + warp_feature);
   }
 };
 
+// Divides the weights among blocks and warps, in jobs of `down` by `across` fragments. Returns how
+// many blocks that takes, each of which copies every tile of x.
+Index divide(Plan& plan, DType type, int down, int across) {
+  const Supergroups& supergroups = plan.supergroups;
+  const int columns = across * kFragment;
+  plan.row_blocks = ceil_div(supergroups.taps() * plan.tap_rows.value, down);
+  const Index most_features = std::clamp(kWarps / plan.row_blocks.value * columns, 64, 128);
+  plan.slab_features = int(even_piece(supergroups.features, most_features, columns));
+  plan.feature_slabs = ceil_div(supergroups.features, plan.slab_features);
+  const Index bytes = larger(supergroups.channels, supergroups.features) * size_of(type);
+  plan.slab_supergroups =
+      plan.feature_slabs.value > 1 ? 1 : int(supergroups_per_block(supergroups, bytes));
+  plan.supergroup_slabs = ceil_div(supergroups.count, plan.slab_supergroups);
+  plan.column_blocks = plan.slab_features / columns;
+  const Index jobs =
+      Index{plan.slab_supergroups} * plan.row_blocks.value * plan.column_blocks.value;
+  plan.jobs = smaller(jobs, kWarps), plan.job_groups = ceil_div(jobs, kWarps);
+  plan.teams = kWarps / plan.jobs.value;
+  return Index{plan.supergroup_slabs.value} * plan.feature_slabs.value * plan.job_groups.value;
+}
+
 }  // namespace
 
 Launch plan_narrow_gradient(const Convolution& problem) {
-  constexpr Index kMostFeatures = 64;
   const auto arrangement = arrange(problem);
   if (!arrangement) return {};
   const DType type = problem.lhs.type;
   Plan plan = {arrangement->tiling, arrangement->supergroups};
   OutputTiling& tiling = plan.tiling;
   const Supergroups& supergroups = plan.supergroups;
-  const bool wide = supergroups.features % (2 * kFragment) == 0;
-  const int down = wide ? 4 : 9, columns = (wide ? 2 : 1) * kFragment;
-  plan.slab_features = int(even_piece(supergroups.features, kMostFeatures, columns));
-  plan.feature_slabs = ceil_div(supergroups.features, plan.slab_features);
-  plan.slab_supergroups =
-      plan.feature_slabs.value > 1
-          ? 1
-          : int(supergroups_per_block(
-                supergroups, larger(supergroups.channels, supergroups.features) * size_of(type)));
-  plan.supergroup_slabs = ceil_div(supergroups.count, plan.slab_supergroups);
   plan.tap_rows = supergroups.channels / kFragment;
-  plan.row_blocks = ceil_div(supergroups.taps() * plan.tap_rows.value, down);
-  plan.column_blocks = plan.slab_features / columns;
-  const Index jobs =
-      Index{plan.slab_supergroups} * plan.row_blocks.value * plan.column_blocks.value;
-  plan.jobs = smaller(jobs, kWarps), plan.job_groups = ceil_div(jobs, kWarps);
-  plan.teams = kWarps / plan.jobs.value;
+  const bool wide = supergroups.features % (2 * kFragment) == 0 &&
+                    divide(plan, type, 4, 2) <= divide(plan, type, 9, 1);
+  const int down = wide ? 4 : 9, across = wide ? 2 : 1;
+  const Index blocks = divide(plan, type, down, across);
 
   const Index x_bytes = plan.slab_supergroups * supergroups.channels * size_of(type),
               x_pitch = conflict_free_pitch(x_bytes);
@@ -208,11 +240,11 @@ Launch plan_narrow_gradient(const Convolution& problem) {
   return [=, &problem](Stream& stream) mutable {
     plan.x = arrangement->x.read(problem.lhs, stream),
     plan.y = arrangement->y.read(problem.rhs, stream);
-    const Index blocks =
-        Index{plan.supergroup_slabs.value} * plan.feature_slabs.value * plan.job_groups.value;
-    const Index local_bytes = plan.x_buffer.bytes() + plan.pixels * pixel_bytes + kZeroBytes;
+    const Index local_bytes =
+        larger(plan.x_buffer.bytes() + plan.pixels * pixel_bytes + kZeroBytes,
+               kWarps * down * across * kFragment * kFragment * Index(sizeof(float)));
     const PartialSums sums(problem, stream, plan.tiles, blocks, kBlocksResident, local_bytes,
-                           plan.teams * plan.supergroups.copies);
+                           plan.supergroups.copies);
     plan.shares = sums.shares(), plan.parts = sums.data();
     with_float(type, [&]<class T>(T) {
       if (wide)

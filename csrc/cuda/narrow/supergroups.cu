@@ -5,104 +5,8 @@
 #include <string_view>
 #include <utility>
 
-#include "gpu/device/epilogue.h"
-
 namespace xdnn::cuda {
 namespace {
-
-// A thread writes one vector. A block stays within one image, where an index has 32 bits.
-template <class T>
-struct Fold {
-  static constexpr int kThreads = 256, kCount = kVectorBytes / sizeof(T);
-  Folding folding;
-  const T* source;
-  Pack<T, kCount>* target;
-  // `run` counts the values of a folded pixel that are contiguous in the source.
-  Divisor32 vectors, blocks, run;
-  int tasks;
-
-  XDNN_DEVICE void operator()(Item item) const {
-    int image = int(item.group());
-    const int task = blocks.take(image) * kThreads + item.thread();
-    if (task >= tasks) return;
-    const auto& [size, folded_size, factor, shift, channels, folded_channels, images] = folding;
-    const unsigned width = size[2].value * channels.value;
-    const T* const first = source + Index{image} * (size[0].value * size[1].value * width);
-    int pixel = task, line = vectors.take(pixel) * kCount;
-    Pack<T, kCount> values;
-    if (folding.has_factors()) {
-      int element = run.take(line);
-      const int w = folded_size[2].take(pixel) * run.value - shift[2] * channels.value;
-      const int h = folded_size[1].take(pixel) * factor[1].value - shift[1];
-      const int d = pixel * factor[0].value - shift[0];
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        int plane = line;
-        const unsigned y = h + factor[1].take(plane), z = d + plane, x = w + element;
-        const bool inside = x < width && y < unsigned(size[1].value) &&
-                            z < unsigned(size[0].value) && plane < factor[0].value;
-        values[i] = inside ? first[(z * size[1].value + y) * width + x] : T{};
-        if (++element == run.value) element = 0, ++line;
-      }
-    } else {
-      const T* const channel_values = first + pixel * channels.value + line;
-#pragma unroll
-      for (int i = 0; i < kCount; ++i)
-        values[i] = line + i < channels.value ? channel_values[i] : T{};
-    }
-    target[Index{image} * tasks + task] = values;
-  }
-};
-
-// A thread finishes up to four channels of a pixel. T is the type of the sums.
-template <class T, bool kPlain>
-struct Unfold {
-  static constexpr int kThreads = 256, kResident = kPlain ? 5 : 2;
-  Folding folding;
-  const T* sums;
-  Divisor32 quads, blocks;
-  int tasks;
-  Epilogue epilogue;
-  Direct direct;
-
-  XDNN_DEVICE void operator()(Item item) const {
-    int image = int(item.group());
-    int pixel = blocks.take(image) * kThreads + item.thread();
-    if (pixel >= tasks) return;
-    const auto& [size, folded_size, factor, shift, channels, folded_channels, images] = folding;
-    const int column = 4 * quads.take(pixel), count = min(4, channels.value - column);
-    const Index row = Index{image} * (size[0].value * size[1].value * size[2].value) + pixel;
-    const T* pixel_sums = sums + row * folded_channels + column;
-    if (folding.has_factors()) {
-      int offset = column, place_stride = channels.value, stride = folded_channels;
-#pragma unroll
-      for (int i = kSpatialAxes - 1; i >= 0; --i) {
-        int position = size[i].take(pixel) + shift[i];
-        offset += factor[i].take(position) * place_stride;
-        offset += position * stride;
-        place_stride *= factor[i].value, stride *= folded_size[i].value;
-      }
-      pixel_sums = sums + Index{image} * stride + offset;
-    }
-    Float4 quad[1] = {};
-    const Float4& v = quad[0];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (i < count) quad[0][i] = widen(pixel_sums[i]);
-    }
-    direct.repair<1>(quad, row, column, [](int) { return 0; });
-    if constexpr (kPlain) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (i < count)
-          reinterpret_cast<T*>(epilogue.result)[row * channels.value + column + i] =
-              narrow<T>(v[i]);
-      }
-    } else {
-      epilogue.store4(row, column, v, count);
-    }
-  }
-};
 
 Folding make_folding(const Convolution& problem, bool is_x, Shape factors, Index lead = 0) {
   Folding folding = {};
@@ -117,7 +21,7 @@ Folding make_folding(const Convolution& problem, bool is_x, Shape factors, Index
   folding.channels = problem.groups * (is_x ? problem.channels : problem.features);
   folding.folded_channels = int(
       round_up(volume(factors) * folding.channels.value, kVectorBytes / size_of(problem.lhs.type)));
-  folding.images = problem.batch;
+  folding.last_step = int(factors.back()), folding.images = problem.batch;
   return folding;
 }
 
@@ -144,6 +48,27 @@ std::pair<Shape, Index> choose_factors(const Convolution& problem) {
   return {factors, copies};
 }
 
+// Whether the folds of x should overlap along the last axis. Only an x that is read can have those.
+bool overlaps(const Convolution& problem, Shape factors, Index copies) {
+  const SpatialAxis& last = problem.axes.back();
+  const Index channels = factors[0] * factors[1] * last.kernel * problem.groups * problem.channels;
+  return problem.pass != Pass::kData && copies == 1 && last.dilation == 1 &&
+         last.kernel > last.stride && channels <= kFragment;
+}
+
+// The same problem with its images as the planes of one volume, so that a tile can hold several
+// small ones.
+Convolution stacked_if_small(Convolution problem) {
+  constexpr Index kSmall = 128;
+  const auto& [depth, height, width] = problem.axes;
+  if (depth.input * depth.kernel * depth.output != 1 || depth.padding != 0 ||
+      height.output * width.output > kSmall)
+    return problem;
+  Convolution stacked = problem;
+  stacked.axes[0] = {problem.batch, 1, problem.batch}, stacked.batch = 1;
+  return OutputTiling::can_hold(stacked) ? stacked : problem;
+}
+
 // NVIDIA's libraries read this variable too, and also only once.
 bool is_tf32_forbidden() {
   static const char* const value = std::getenv("NVIDIA_TF32_OVERRIDE");
@@ -153,68 +78,22 @@ bool is_tf32_forbidden() {
 
 }  // namespace
 
-bool Folding::keeps_words(DType type) const {
-  const int pixels = std::gcd(std::gcd(size[2].value, factor[2].value), shift[2]);
-  return Index{pixels} * channels.value * size_of(type) % kWordBytes == 0;
-}
-
-FoldedImages Folding::read(const Array& array, Stream& stream) const {
-  FoldedImages plain = {{array.data, folded_channels, array.type}, !is_identity()};
-  if (is_identity()) return plain;
-  if (keeps_words(array.type)) {
-    for (int i = 0; i < kSpatialAxes; ++i) {
-      const auto count = [&](Index pixels) {
-        return int(i < kSpatialAxes - 1
-                       ? pixels
-                       : pixels * channels.value * size_of(array.type) / kWordBytes);
-      };
-      plain.factor[i] = count(factor[i].value);
-      plain.size[i] = count(size[i].value), plain.shift[i] = count(shift[i]);
-    }
-    return plain;
-  }
-  const Index bytes = folded_elements() * size_of(array.type),
-              tasks = bytes / kVectorBytes / images;
-  const Images copy(stream.workspace<Byte>(bytes), folded_channels, array.type);
-  const auto launch = [&]<class T>(T) {
-    const Index blocks = ceil_div(tasks, Fold<T>::kThreads);
-    auto* target = reinterpret_cast<Pack<T, Fold<T>::kCount>*>(const_cast<Byte*>(copy.data));
-    stream.launch(Fold<T>{*this, reinterpret_cast<const T*>(array.data), target, copy.pixel_vectors,
-                          blocks, Index{factor[2].value} * channels.value, int(tasks)},
-                  blocks * images);
-  };
-  array.type == DType::kF32 ? launch(std::uint32_t{}) : launch(std::uint16_t{});
-  return {copy};
-}
-
-void Folding::unfold(const Convolution& problem, const Array& sums, Stream& stream) const {
-  const Epilogue epilogue = prepare_epilogue(problem, stream);
-  const Index quads = ceil_div(channels.value, 4);
-  const Index tasks = quads * size[0].value * size[1].value * size[2].value;
-  const auto launch = [&]<class T, bool kPlain>(T, std::bool_constant<kPlain>) {
-    const Index blocks = ceil_div(tasks, Unfold<T, kPlain>::kThreads);
-    stream.launch(Unfold<T, kPlain>{*this, reinterpret_cast<const T*>(sums.data), quads, blocks,
-                                    int(tasks), epilogue, Direct(problem)},
-                  blocks * images);
-  };
-  if (epilogue.is_plain(sums.type))
-    with_float(sums.type, [&](auto x) { launch(x, std::true_type{}); });
-  else
-    launch(float{}, std::false_type{});
-}
-
-std::optional<Arrangement> arrange(const Convolution& problem) {
-  constexpr Index kMostSourceBytes = 512;
-  const DType type = problem.lhs.type;
-  if (type == DType::kF32 && (problem.highest_precision || is_tf32_forbidden())) return {};
-  const auto [factors, copies] = choose_factors(problem);
+std::optional<Arrangement> arrange(const Convolution& original) {
+  const DType type = original.lhs.type;
+  if (type == DType::kF32 && (original.highest_precision || is_tf32_forbidden())) return {};
+  const Convolution problem = stacked_if_small(original);
+  auto [factors, copies] = choose_factors(problem);
   const SpatialAxis& last = problem.axes.back();
   const Index last_reach = last.kernel + (copies - 1) * last.stride;
+  const bool overlapping = overlaps(problem, factors, copies);
+  if (overlapping) factors.back() = last.kernel;
   const int lead = problem.pass != Pass::kData && last_reach % factors.back() != 0 &&
                    !make_folding(problem, true, factors).keeps_words(type) &&
                    make_folding(problem, true, factors, 1).keeps_words(type);
-  const Folding x = make_folding(problem, true, factors, lead),
-                y = make_folding(problem, false, {1, 1, copies});
+  Folding x = make_folding(problem, true, factors, lead);
+  if (overlapping)
+    x.folded_size[2] = last.output, x.shift[2] = int(last.padding), x.last_step = int(last.stride);
+  const Folding y = make_folding(problem, false, {1, 1, copies});
 
   const Index to_fill =
       kFragment / std::gcd(std::gcd(problem.channels, problem.features), kFragment);
@@ -244,6 +123,9 @@ std::optional<Arrangement> arrange(const Convolution& problem) {
     supergroups.factor[i] = factors[i], supergroups.kernel[i] = folded.axes[i].kernel;
     supergroups.plain_kernel[i] = int(axis.kernel);
   }
+  if (overlapping) folded.axes.back().padding = 0;
+  // Wider pixels would leave a tile too little room for its halo, unless that is only at its ends.
+  const Index most_source_bytes = folded.axes[0].kernel * folded.axes[1].kernel == 1 ? 1024 : 512;
   const Index source_channels =
       problem.pass == Pass::kData ? supergroups.features : supergroups.channels;
   const double weights =
@@ -253,7 +135,7 @@ std::optional<Arrangement> arrange(const Convolution& problem) {
   const Index copied = (x.folded_elements() + y.folded_elements()) * size_of(type);
   const Index array_bytes = problem.lhs.bytes() + problem.rhs.bytes() + problem.result.bytes();
   if (copied > larger(2 * array_bytes, Index{1} << 29)) return {};
-  if (source_channels * size_of(type) > kMostSourceBytes || weights >= 0x1p26 ||
+  if (source_channels * size_of(type) > most_source_bytes || weights >= 0x1p26 ||
       larger(x.folded_elements(), y.folded_elements()) / problem.batch > INT32_MAX)
     return {};
   return Arrangement{supergroups, x, y, OutputTiling(folded)};

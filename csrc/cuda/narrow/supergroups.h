@@ -6,7 +6,8 @@
 // An x with very few channels is folded: each block of `stride` pixels becomes one pixel with all
 // their channels, which leaves a convolution of stride 1 with fewer taps. Each of the original
 // pixels is a "place" in the folded one. If y has very few channels too, both fold further along
-// the last axis, in a weight gradient or under fast_math.
+// the last axis, in a weight gradient or under fast_math. Where a whole line of taps then fits into
+// one step of the sum, the folds overlap, and each holds all that an output reads of a line.
 #pragma once
 
 #include <optional>
@@ -20,10 +21,10 @@ namespace xdnn::cuda {
 
 // Position p of a folded array holds positions `p * factor - shift + r`, for each r below `factor`.
 // Its channels are `[r..., channel]`, with zeros up to a whole vector. So without factors, folding
-// only aligns pixels.
+// only aligns pixels. Along the last axis, `last_step` stands for the first `factor`.
 struct Folding {
   Divisor32 size[kSpatialAxes], folded_size[kSpatialAxes], factor[kSpatialAxes];
-  int shift[kSpatialAxes];
+  int shift[kSpatialAxes], last_step;
   Divisor32 channels;
   int folded_channels;
   Index images;
@@ -66,29 +67,45 @@ struct Supergroups {
 
   XDNN_INLINE int taps() const { return kernel[0].value * kernel[1].value * kernel[2].value; }
 
-  struct Weight {
-    int index;  // In w, or -1 for one of the added zeros.
-    int copy;
+  // A channel at a tap of the folded convolution. `index` is that of its first weight in w.
+  struct Row {
+    int index, last_tap, group;  // The group is -1 if all its weights are added zeros.
   };
 
-  // Finds the weight at a tap of the folded convolution. `channel` counts through the channels of a
-  // group, then the groups, then the places of x. `feature` counts through the features of a group,
-  // then the groups, then the copies.
-  XDNN_DEVICE Weight weight(int supergroup, int tap, int channel, int feature) const {
-    int place = channel, copy = feature;
-    int group = place_channels.take(place), place_feature = place_features.take(copy);
+  struct Column {
+    int index, copy, group;  // Here that group is -2.
+  };
+
+  // `channel` counts through the channels of a group, then the groups, then the places of x.
+  XDNN_DEVICE Row row(int supergroup, int tap, int channel) const {
+    int place = channel, group = place_channels.take(place), last_tap = 0;
     int index = group_channels.take(group), stride = group_channels.value;
-    bool real = group == group_features.quotient(place_feature) &&
-                supergroup * groups_each + group < groups && copy < copies;
+    bool real = supergroup * groups_each + group < groups;
 #pragma unroll
     for (int i = kSpatialAxes - 1; i >= 0; stride *= plain_kernel[i--]) {
-      const int plain_tap = kernel[i].take(tap) * factor[i].value + factor[i].take(place) -
-                            (i == kSpatialAxes - 1 ? copy * copy_step + lead : 0);
-      real &= unsigned(plain_tap) < unsigned(plain_kernel[i]);
+      int plain_tap = kernel[i].take(tap) * factor[i].value + factor[i].take(place);
+      if (i == kSpatialAxes - 1)
+        last_tap = plain_tap -= lead;
+      else
+        real &= plain_tap < plain_kernel[i];
       index += plain_tap * stride;
     }
-    index = (index * groups + supergroup * groups_each) * group_features.value + place_feature;
-    return {real && place == 0 && tap == 0 ? index : -1, copy};
+    return {(index * groups + supergroup * groups_each) * group_features.value, last_tap,
+            real && place == 0 && tap == 0 ? group : -1};
+  }
+
+  // `feature` counts through the features of a group, then the groups, then the copies.
+  XDNN_DEVICE Column column(int feature) const {
+    const int own = place_features.take(feature), copy = feature;
+    return {own - copy * copy_step * group_channels.value * groups * group_features.value, copy,
+            copy < copies ? group_features.quotient(own) : -2};
+  }
+
+  // The index in w, or -1 for one of the added zeros.
+  XDNN_DEVICE int weight(Row row, Column column) const {
+    const unsigned tap = row.last_tap - column.copy * copy_step;
+    const bool real = row.group == column.group && tap < unsigned(plain_kernel[kSpatialAxes - 1]);
+    return real ? row.index + column.index : -1;
   }
 };
 

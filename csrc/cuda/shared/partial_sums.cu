@@ -16,7 +16,7 @@ Index device_attribute(cudaDeviceAttr attribute) {
 }
 
 struct AddParts {
-  static constexpr int kThreads = 512;
+  static constexpr int kThreads = 512, kBatch = 8;
   const float* parts;
   Byte* result;
   Index count, size;
@@ -28,14 +28,22 @@ struct AddParts {
     const int lane = item.thread() % lanes, team = item.thread() / lanes, teams = kThreads / lanes;
     const Index element = item.group() * lanes + lane;
     float sum = 0;
-    if (element < size) {
-#pragma unroll 8
-      for (Index part = team; part < count; part += teams) sum += parts[part * size + element];
+    // Each load has its own condition, so that even a short batch waits for memory only once.
+    for (Index first = team; first < count && element < size; first += kBatch * teams) {
+      float values[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const Index part = first + i * teams;
+        values[i] = part < count ? __ldg(parts + part * size + element) : 0;
+      }
+#pragma unroll
+      for (const float value : values) sum += value;
     }
     float* const sums = item.local<float>();
     sums[item.thread()] = sum;
     item.barrier();
     if (team > 0 || element >= size) return;
+#pragma unroll 8
     for (int other = 1; other < teams; ++other) sum += sums[other * lanes + lane];
     store(result, type, element, sum);
   }
@@ -66,7 +74,7 @@ void PartialSums::add_up() const {
   int lanes = AddParts::kThreads;
   // Fewer than 16 lanes waste memory transactions, which only a small gradient can afford.
   const Index fewest = result.elements() >= 1024 ? 16 : 2;
-  while (lanes > fewest && AddParts::kThreads / lanes * 8 < parts_) lanes /= 2;
+  while (lanes > fewest && AddParts::kThreads / lanes * AddParts::kBatch < parts_) lanes /= 2;
   stream_.launch(AddParts{data_, result.data, parts_, result.elements(), result.type, lanes},
                  ceil_div(result.elements(), lanes), AddParts::kThreads * sizeof(float));
 }

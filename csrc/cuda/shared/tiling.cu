@@ -154,8 +154,9 @@ bool OutputTiling::fit_either(Footprint footprint) {
 
 Index spread_budget(const Convolution& problem, Index budget) {
   constexpr Index kBlocks = 256, kLeast = 12 << 10;
-  return smaller(budget,
-                 larger(larger(problem.lhs.bytes(), problem.result.bytes()) / kBlocks, kLeast));
+  const Index bytes =
+      larger(larger(problem.lhs.bytes(), problem.rhs.bytes()), problem.result.bytes());
+  return smaller(budget, larger(bytes / kBlocks, kLeast));
 }
 
 }  // namespace xdnn::cuda

@@ -102,13 +102,27 @@ struct SlidingChannelsGradient : Plan {
   }
 };
 
+// The threads of a team, each of which reads `bytes` of a pixel. Few threads should be idle, and a
+// team should read long runs of whole sectors.
+Index team_size(Index packs, Index bytes) {
+  Index best = 0;
+  double least = INFINITY;
+  for (Index limit = 2 * kWarp; limit * bytes >= kSectorBytes; limit /= 2) {
+    const Index lanes = smaller(packs, even_piece(packs, limit, kSectorBytes / bytes));
+    const double cost = double(ceil_div(packs, lanes)) / double(kSlidingBlock / lanes) *
+                        (1 + 8.0 / double(smaller(lanes, kWarp) * bytes));
+    if (cost <= least) least = cost, best = lanes;
+  }
+  return best;
+}
+
 template <class Shape>
 Launch plan_for(const Convolution& problem) {
   // On images that fill their tiles, the tensor cores are faster at so many taps.
   if (Shape::kTaps == 7 && plan_toeplitz_gradient(problem)) return {};
   const SpatialAxis& down = problem.axes[1];
   const Index packs = problem.groups / Shape::kChannels;
-  const Index lanes = packs <= 2 * kWarp ? packs : kWarp;
+  const Index lanes = team_size(packs, Shape::kBytes);
   Plan plan = {WeightPass(problem), lanes, ceil_div(packs, lanes), int(kSlidingBlock / lanes)};
   // The steps that meet both arrays.
   plan.parts.first = int(larger(floor_div(down.padding, down.stride), 0));

@@ -64,22 +64,22 @@ struct ToeplitzGradient : Plan {
   }
 
   // The slow path, for a tile in which x is not finite. On tensor cores, the zeros past the edge of
-  // y would spread NaN to other taps. Each lane takes one tap.
+  // y would spread NaN to other taps. Each lane takes one tap, until its sum is NaN.
   XDNN_DEVICE void accumulate_exactly(float* totals, const Byte* channel_memory,
                                       const OutputTile& tile, const Piece& taps) const {
     const int tap = threadIdx.x % kWarp;
 #pragma unroll 1
     for (int line = 0; line < taps.lines && tap < taps.taps; ++line) {
-      float sum = 0;
+      float sum = totals[line * kWarp];
 #pragma unroll 1
-      for (int h = 0; h < tile.axes[1].outputs; ++h) {
+      for (int h = 0; h < tile.axes[1].outputs && !isnan(sum); ++h) {
         const auto* x = reinterpret_cast<const T*>(channel_memory + source.line(h + line)) + tap;
         const auto* y =
             reinterpret_cast<const T*>(channel_memory + source.bytes() + slopes.line(h));
 #pragma unroll 1
         for (int w = 0; w < tile.axes[2].outputs; ++w) sum = fmaf(widen(x[w]), widen(y[w]), sum);
       }
-      totals[line * kWarp] += sum;
+      totals[line * kWarp] = sum;
     }
   }
 
