@@ -13,15 +13,16 @@ import numpy as np
 from jax.interpreters import mlir
 
 from jax_xpu_dnn.backends import ffi, loading
+from jax_xpu_dnn.backends.xla import on_cuda
 from jax_xpu_dnn.core.call import Call, Kept
 from jax_xpu_dnn.core.factor import Format
 from jax_xpu_dnn.core.problem import Problem
 from jax_xpu_dnn.operations.convolution import Convolution
 
 # Our kernels are faster than cuDNN's if one side of each group has at most the first count of
-# channels, or both have at most the second: without groups, and with.
-_NARROW_SIDE = 8
-_NARROW_SIDES = (16, 32)
+# channels, or both have at most the second, or the third where cuDNN is slower: with groups, and
+# with channels that it has to pad.
+_NARROW_SIDE, _NARROW_SIDES, _AWKWARD_SIDES = 8, 16, 32
 
 extension = loading.Extension(
     "CUDA",
@@ -74,8 +75,14 @@ def _layer_left_to_xla(problem: Convolution, call: Call, operands: Sequence[Any]
     if lhs.format is rhs.format is Format.BYTES:
         return None  # XLA has no integer convolution here, and would sum in float64.
     *_, channels, width = problem.weights_shape(lhs.shape, rhs.shape)
+    if on_cuda.has_large_patches(problem, channels):
+        return "XLA is faster at a product of patches"
     sides = channels, width // problem.groups
-    if min(sides) > _NARROW_SIDE and max(sides) > _NARROW_SIDES[problem.groups > 1]:
+    is_usual = (problem.kernel_size, problem.stride, lhs.dtype.itemsize) == ((3, 3), (1, 1), 2)
+    if is_usual and problem.groups > 1 and sides == (32, 32):
+        return "cuDNN is faster at 3x3 layers with groups of 32 channels"
+    is_awkward = problem.groups > 1 or any(side % on_cuda.CUDNN_CHANNELS for side in sides)
+    if min(sides) > _NARROW_SIDE and max(sides) > (_AWKWARD_SIDES if is_awkward else _NARROW_SIDES):
         return "XLA is faster at a dense convolution"
     return None if plan(call, operands).tuned else "none of our tuned kernels takes it"
 

@@ -12,6 +12,7 @@ from tests.harness import Backend, randoms
 
 CASES = {
     "square": Case((2, 32, 48, 3), 24, kernel=16, stride=16),
+    "7x7": Case((2, 21, 15, 3), 24, kernel=7, stride=7),
     "ragged": Case((2, 45, 31, 3), 8, kernel=(14, 9), stride=(14, 9), padding=((3, 0), (0, 8))),
     "audio": Case((3, 200, 1), 16, kernel=40, stride=40),
     "video": Case((1, 4, 20, 20, 3), 8, kernel=(2, 10, 10), stride=(2, 10, 10)),
@@ -21,7 +22,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_each_pass_is_one_matmul(name, monkeypatch):
     case = CASES[name]
-    text = lowered(three_passes(case), (case.x, case.w, case.y), backend="xla")
+    text = lowered(three_passes(case), (case.x, case.w, case.y))
     assert text.count("stablehlo.dot_general") == 3 and "stablehlo.convolution" not in text
 
     monkeypatch.setattr(selection, "on_cpu", on_cuda)

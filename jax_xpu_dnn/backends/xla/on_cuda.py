@@ -29,9 +29,9 @@ def _transposed(
 _SHORTEST_INT8_SUM = 64
 
 # XLA pads the channels of a convolution to a multiple of this, for the tensor cores.
-_CUDNN_CHANNELS = 8
-# With fewer taps, the matmuls of a patch layer are too thin for cuBLAS.
-_LARGE_PATCH = 32
+CUDNN_CHANNELS = 8
+# Patches with no more values and no longer sides make too thin a matmul. Our kernels fold them.
+_SMALL_PATCH, _SHORT_SIDE = 64, 8
 
 
 def _padding(problem: Convolution) -> list[tuple[int, int]]:
@@ -82,11 +82,15 @@ def _as_cudnn_takes_it(
     return _transposed(lambda x: forward(x, w), result, lhs)
 
 
-def _has_patches(problem: Convolution, channels: int) -> bool:
+def has_large_patches(problem: Convolution, channels: int) -> bool:
     """Whether large windows lie side by side, with channels that cuDNN would have to pad."""
     if problem.kernel_size != problem.stride or problem.groups > 1 or not isinstance(channels, int):
         return False
-    return channels % _CUDNN_CHANNELS != 0 and math.prod(problem.kernel_size) >= _LARGE_PATCH
+    if not _is_ordinary(problem):
+        return False
+    taps = problem.kernel_size
+    is_large = math.prod(taps) * channels > _SMALL_PATCH or max(taps, default=1) > _SHORT_SIDE
+    return is_large and math.prod(taps) > 1 and channels % CUDNN_CHANNELS != 0
 
 
 def _as_product_of_patches(
@@ -166,7 +170,7 @@ def _convolve(
     if not _is_ordinary(problem):
         return problem.sums(call, lhs, rhs, sum_type)
     channels = problem.weights_shape(lhs.shape, rhs.shape)[-2]
-    form = _as_product_of_patches if _has_patches(problem, channels) else _as_cudnn_takes_it
+    form = _as_product_of_patches if has_large_patches(problem, channels) else _as_cudnn_takes_it
     return problem.sums(call, lhs, rhs, sum_type, functools.partial(problem.over_outer_axes, form))
 
 
