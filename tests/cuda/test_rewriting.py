@@ -99,15 +99,16 @@ def test_pools_and_enlargements_need_no_scatter():
 
 
 def test_tiny_loops_read_one_array_and_change_no_bit():
-    def step(weights, state, x):
+    def step(weights, bias, state, x):
         def loss(weights):
-            return functools.reduce(lambda x, w: x @ w.astype(BF16), weights, x).sum()
+            y = functools.reduce(lambda x, w: x @ w.astype(BF16), weights, x + bias.astype(BF16))
+            return y.sum()
 
         return jax.grad(loss)(weights), [-0.5 * each for each in state]
 
     state = [np.float32([0, -0.0, np.inf, np.nan, index]) for index in range(4)]
-    args = randoms(*[(16, 16)] * 6), state, *randoms((8, 16), dtype=BF16)
+    args = randoms(*[(16, 16)] * 6), *randoms((16,)), state, *randoms((8, 16), dtype=BF16)
     found = names(xdnn.accelerate(step), *args)
-    assert (found.count("optimization_barrier"), found.count("select_n")) == (1, 4 + 4)
+    assert (found.count("optimization_barrier"), found.count("select_n")) == (1, 6 + 1 + 4)
     ours, stock = (jax.tree.leaves(wrap(step)(*args)) for wrap in (xdnn.accelerate, jax.jit))
     assert [np.asarray(x).tobytes() for x in ours] == [np.asarray(x).tobytes() for x in stock]

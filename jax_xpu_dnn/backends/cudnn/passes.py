@@ -155,11 +155,13 @@ def _backward(call: Call, operands: Sequence[jax.Array]) -> list[jax.Array]:
     if arrays.bias is None:
         return _Masked(problem, arrays).backward(result, log_sums, dy)
     biased = _Biased(problem, arrays)
-    return lax.cond(  # type: ignore[no-any-return]
+    # With their axes, the gradients would be copied into the layout that suits the other branch.
+    flat = lax.cond(
         biased.suffices(log_sums, dy),
-        lambda: biased.backward(result, log_sums, dy),
-        lambda: generic.evaluate(call, *operands),
+        lambda: [x.ravel() for x in biased.backward(result, log_sums, dy)],
+        lambda: [x.ravel() for x in generic.evaluate(call, *operands)],
     )
+    return [x.reshape(like.shape) for x, like in zip(flat, arrays, strict=False)]
 
 
 def evaluate(call: Call, *operands: jax.Array) -> list[jax.Array]:

@@ -45,15 +45,21 @@ def _is_small(value: Var, largest: int) -> bool:
     return all(isinstance(size, int) for size in array.shape) and 1 < array.size <= largest
 
 
-def _casts(graph: Graph) -> Iterator[JaxprEqn]:
-    """Those of the weights that both passes read. XLA folds one with a single use into that."""
-    for weights in graph.inputs:
-        for eqn in filter(None, graph.users(weights)):
-            if compat.known_name(eqn) == "convert_element_type":
-                users = list(filter(None, graph.users(eqn.outvars[0])))
-                is_shared = len(users) > 1 and any(map(is_layer, users))
-                if is_shared and _is_small(eqn.outvars[0], _LARGEST_CAST):
-                    yield eqn
+def _casts(graph: Graph) -> list[JaxprEqn]:
+    """Those of the weights that both passes read, and beside such those of the biases.
+
+    XLA folds any other cast into the one operation that reads it.
+    """
+    users = (eqn for array in graph.inputs for eqn in graph.users(array) if eqn)
+    weights, biases = [], []
+    for eqn in (eqn for eqn in users if compat.known_name(eqn) == "convert_element_type"):
+        (cast,) = eqn.outvars
+        readers = list(filter(None, graph.users(cast)))
+        if len(readers) > 1 and any(map(is_layer, readers)) and _is_small(cast, _LARGEST_CAST):
+            weights.append(eqn)
+        elif readers and _is_small(cast, _LARGEST_UPDATE) and aval(cast).dtype.itemsize == 2:
+            biases.append(eqn)
+    return weights and weights + biases
 
 
 def _updates_state(graph: Graph, value: Var, inputs: set[Var], steps: int) -> bool:
