@@ -135,6 +135,26 @@ def test_an_added_mask_is_not_copied_for_each_head(for_h100):
     assert "3x1x80x80xbf16" in text and "3x2x80x80xbf16" not in text
 
 
+@pytest.mark.parametrize(
+    ("flag", "options", "calls"),
+    [
+        ("--xla_gpu_deterministic_ops", None, 0),
+        ("--xla_gpu_exclude_nondeterministic_ops=true", None, 0),
+        ("--xla_gpu_deterministic_ops=false", None, 1),
+        ("", {"xla_gpu_deterministic_ops": True}, 0),
+    ],
+)
+def test_a_program_that_must_repeat_stays_with_xla(for_h100, monkeypatch, flag, options, calls):
+    x = jnp.ones(SHAPE, BF16)  # XLA has now read its flags.
+    monkeypatch.setenv("XLA_FLAGS", flag)
+    with xdnn.enable():
+        ways = jax.jit, xdnn.accelerate
+        traced = [
+            wrap(lambda *x: causal(*x), compiler_options=options).trace(x, x, x) for wrap in ways
+        ]
+    assert [str(each.jaxpr).count("jax_xpu_dnn_attention") for each in traced] == [calls] * 2
+
+
 def test_an_export_is_portable(for_h100):
     x = jax.ShapeDtypeStruct(SHAPE, BF16)
     exported = jax.export.export(jax.jit(xdnn.accelerate(causal)), platforms=["cuda"])(x, x, x)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_xpu_dnn import compat
-from jax_xpu_dnn.backends.cudnn import masks
+from jax_xpu_dnn.backends.cudnn import determinism, masks
 from jax_xpu_dnn.core.call import Call
 from jax_xpu_dnn.operations.attention import Arrays, Attention, AttentionBackward
 
@@ -75,6 +75,8 @@ def obstacle(call: Call, operands: Sequence[Any]) -> str | None:
     card = compat.cuda_card()
     if card is None or card.capability < _OLDEST_CARD or card.cudnn_version < _OLDEST_CUDNN:
         return "cuDNN's attention needs cuDNN 9.8, and a card of compute capability 8.0"
+    if determinism.is_requested():
+        return "XLA was asked for results that repeat, which cuDNN's attention does not give"
     if not compat.has_fused_attention():
         return "this version of JAX has changed its interface to cuDNN's attention"
     return (

@@ -12,7 +12,7 @@ import jax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from jax_xpu_dnn import compat
-from jax_xpu_dnn.backends import cpu
+from jax_xpu_dnn.backends import cpu, cudnn
 from jax_xpu_dnn.backends.selection import Target
 from jax_xpu_dnn.transform import outermost
 from jax_xpu_dnn.transform.calling import placement
@@ -111,7 +111,8 @@ class StandIn:
             self.is_large = True
             raise FoundLargeError
         graph = Graph.of(jaxpr)
-        rewritten = run_passes(graph, Context(target.platform))
+        with cudnn.compiling_with(self._options.others):
+            rewritten = run_passes(graph, Context(target.platform))
         for observer in OBSERVERS:
             observer(self.__name__, rewritten.eqns, target)
         # With nothing to change, the program is the very one that JAX would compile.
