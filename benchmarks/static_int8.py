@@ -16,9 +16,13 @@ from models import flax_networks, photographs, pretrained, timing, torch_zoo
 
 
 def _random_arrays():
-    """PyTorch's initial weights, grouped by layer like the pretrained ones."""
-    state = torch_zoo.inference("resnet50")[0].state_dict()
+    """PyTorch's initial weights, grouped by layer like the pretrained ones.
+
+    They get some noise: the ONNX exporter merges equal biases, and those then stay in float.
+    """
+    state, generator = torch_zoo.inference("resnet50")[0].state_dict(), np.random.default_rng(0)
     arrays = [x.numpy() for key, x in state.items() if "num_batches" not in key]
+    arrays = [x + 0.01 * generator.standard_normal(x.shape, np.float32) for x in arrays]
     return [arrays[start : start + 5] for start in range(0, len(arrays), 5)]
 
 
