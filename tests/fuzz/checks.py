@@ -14,7 +14,7 @@ import numpy as np
 
 import jax_xpu_dnn as xdnn
 from jax_xpu_dnn.backends import cpu, selection
-from jax_xpu_dnn.transform.graph.graph import aval, nested
+from jax_xpu_dnn.transform.graph.graph import aval, distinct
 from jax_xpu_dnn.transform.passes.contractions import call_of
 from tests.fuzz.estimates import disagreement
 from tests.fuzz.programs import Program
@@ -74,7 +74,7 @@ def quick_compilation():
 def _kernels(jaxpr):
     """The name of what runs each contraction."""
     target, names = selection.Target(_platform()), []
-    for *_, eqn in (path for outer in jaxpr.eqns for path in nested(outer)):
+    for eqn in distinct(jaxpr.eqns):
         if call := call_of(eqn):
             call, operands = call.types_as_it_runs([*map(aval, eqn.invars)])
             choice = selection.select(call, operands, target)

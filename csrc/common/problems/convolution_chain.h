@@ -14,4 +14,7 @@ struct ConvolutionChain {
   std::vector<Convolution> layers;
 };
 
+// The index of a layer's first spatial axis among its `axes`.
+inline int row_axis(const Convolution& layer) { return kSpatialAxes + 2 - layer.result.rank(); }
+
 }  // namespace xdnn

@@ -16,8 +16,6 @@ namespace {
 
 using Layers = std::span<const Convolution>;
 
-int row_axis(const Convolution& layer) { return kSpatialAxes + 2 - layer.result.rank(); }
-
 Index row_bytes(const Array& array) { return array.elements(2) * size_of(array.type); }
 
 // The rows of x that these rows of the result read, padding included.
@@ -142,12 +140,12 @@ void run(const ConvolutionChain& problem, const Threads& threads) {
       larger(Index(tuning.band_cache_share * double(cache_bytes())), tuning.min_band_bytes);
   // Each thread computes the halo of its first band once more, which few rows do not repay.
   const Index halo = held_rows(layers, 1)[0];
-  if (images * held_bytes(layers, rows) <= threads.count * budget ||
-      (threads.count > 1 &&
-       images * layers[0].result.shape[1] < threads.count * tuning.min_rows_per_halo * halo))
+  if (threads.count > 1 &&
+      images * layers[0].result.shape[1] < threads.count * tuning.min_rows_per_halo * halo)
     return run_in_turn(layers, threads);
 
-  Index height = ceil_div(rows, ceil_div(threads.wanted_tasks(), images));
+  const bool fits = images * held_bytes(layers, rows) <= threads.count * budget;
+  Index height = ceil_div(rows, ceil_div(fits ? threads.count : threads.wanted_tasks(), images));
   while (height > 1 && held_bytes(layers, height) > budget) height = height * 7 / 8;
   height = even_piece(rows, height);
   prefer_huge_pages(result.data, result.bytes());

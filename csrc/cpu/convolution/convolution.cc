@@ -234,7 +234,8 @@ class Worker {
         const Interval columns = {weight_block.column, weight_block.column + weight_block.columns};
         panels = given_.block(weight_block.group, range, columns);
         if (!packed)
-          next_weights = given_.after(weight_block.group, range, columns, plan_.chunk_depth);
+          next_weights = given_.after(weight_block.group, range, columns, plan_.chunk_depth,
+                                      plan_.has_many_blocks);
       } else if (!packed) {
         pack(panels, range, weight_block, weight_set);
       }

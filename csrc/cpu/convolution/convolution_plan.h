@@ -110,6 +110,10 @@ struct ConvolutionPlan {
           fitting_boxes(tuning, filters.images, largest,
                         format(largest, smaller(block_columns, columns)), pixels, window_bytes);
       const Index tasks = filters.sets * ceil_div(weight_blocks(), bundle) * grid.count();
+      has_many_blocks = weight_blocks() > threads.count;
+      const bool is_even = 6 * tasks >= 5 * round_up(tasks, threads.count);
+      if (problem.packed_rhs.data && is_even && grid.box(0).pixels() <= tuning.max_even_box_pixels)
+        return grid;
       if (tasks >= threads.wanted_tasks()) {
         // A worker keeps its weights from box to box, so more boxes cost little.
         pixels = ceil_div(grid.box(0).pixels(), 2);
@@ -158,6 +162,7 @@ struct ConvolutionPlan {
   Index tap_depth;           // The channels of a tap, padded.
   Index parts;               // That K is split into: 1 unless the sums are very long.
   Index chunk_depth, column_step, block_columns, bundle = 1;
+  bool has_many_blocks = true;  // More weight blocks than threads.
 };
 
 }  // namespace xdnn::cpu

@@ -37,9 +37,10 @@ Panels PackedWeights::block(Index group, Interval k, Interval columns) const {
   return some;
 }
 
-Upcoming PackedWeights::after(Index group, Interval k, Interval columns, Index chunk_depth) const {
+Upcoming PackedWeights::after(Index group, Interval k, Interval columns, Index chunk_depth,
+                              bool takes_several) const {
   const bool ends_sum = k.end >= all_.depth, ends_group = ends_sum && columns.end >= all_.columns;
-  if (ends_group && ++group == groups_) return {};
+  if ((ends_sum && !takes_several) || (ends_group && ++group == groups_)) return {};
   const Index first_k = ends_sum ? 0 : k.end;
   const Index first = ends_group ? 0 : ends_sum ? columns.end : columns.first;
   const Panels next = block(group, {first_k, smaller(first_k + chunk_depth, all_.depth)},

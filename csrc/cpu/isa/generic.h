@@ -86,6 +86,10 @@ struct GenericSimd {
   static XDNN_INLINE void store_non_temporal(void* to, Words value) { store(to, value); }
   static XDNN_INLINE void fence() {}
 
+  // Asks for a cache line that is about to be written, which other cores may still hold. It pays
+  // only where a vector is a whole line.
+  static XDNN_INLINE void claim_line(const void*) {}
+
   // 16 bytes from each of the rows 0, 4, 8, ...
   static XDNN_INLINE Words load_quads(const Byte* from, Index stride) {
     Byte quads[Bytes];

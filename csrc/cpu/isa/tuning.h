@@ -76,6 +76,8 @@ struct Tuning {
   Index min_transposing_columns = 192;
   // Packing an element takes as long as reading this many in place.
   double packing_cost = 1.5;
+  // The same for fetching an element that was packed before the call.
+  double fetching_cost = 0.5;
   // The same for transposing one of A, which has been prefetched.
   double transposing_cost = 1.5;
   // A worker joins another's block of B only if this many tiles of rows are left.
@@ -133,15 +135,18 @@ struct Tuning {
   Index max_halo_window_bytes = 4 << 20;
   // An unchunked box is halved to even out the threads' loads, but not below this many outputs.
   Index min_fine_box_pixels = 96;
+  // With packed weights, boxes of up to so many pixels are cut further only to give all threads
+  // even shares. Smaller ones leave short tiles at the image's edges, which wait for the weights.
+  Index max_even_box_pixels = 128;
 
   // ---- Chains of convolutions
   // The share of the second-level cache that the rows of a band take, in all layers together.
   double band_cache_share = 0.45;
   // Each band is planned anew, which costs more in a smaller one than leaving that cache does.
-  Index min_band_bytes = 512 << 10;
+  Index min_band_bytes = 768 << 10;
   // A chain runs depth first only if each thread gets this many times the rows of the first layer
   // that one row of the last needs.
-  Index min_rows_per_halo = 3;
+  Index min_rows_per_halo = 1;
 
   // ---- Sliding depthwise kernels
   // The channels in a box. It has fewer than the most only if tasks are few.

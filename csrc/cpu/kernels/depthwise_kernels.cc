@@ -44,13 +44,31 @@ struct Run {
   }
 };
 
+// So many rows of three taps in f32. Such a tile is so short that looping over
+// its runs would take a quarter of its time.
+template <int TapRows, int Stride>
+struct SmallWindow {
+  template <class Visit>
+  static XDNN_INLINE void for_each(const DepthwiseLine& line, Index pixel, Index channel,
+                                   Visit visit) {
+    XDNN_UNROLL
+    for (int row = 0; row < TapRows; ++row) {
+      visit(Run<DType::kF32, 3, Stride>{}, line.inputs[row] + pixel * Stride,
+            line.taps[row] + 4 * channel);
+    }
+  }
+};
+
 template <int Pixels, class Runs>
-[[gnu::flatten, gnu::noinline]] void convolve_tiles(const DepthwiseLine& line) {
+[[gnu::flatten, gnu::noinline]] void convolve_tiles(const DepthwiseLine& arguments) {
+  // The compiler knows that no store changes these copies.
+  const DepthwiseLine line = arguments;
+  const LightSteps steps = line.steps ? *line.steps : LightSteps();
   Prefetcher prefetcher(line.prefetches, line.prefetch_count,
                         ceil_div(line.channels, kWordLanes) * ceil_div(line.pixels, Pixels));
   for (Index pixel = 0; pixel < line.pixels; pixel += Pixels) {
     for (Index channel = 0; channel < line.channels; channel += kWordLanes) {
-      prefetcher.step();
+      if (!prefetcher.is_done()) prefetcher.step();
       Floats sums[Pixels][1] = {};
       Runs::for_each(line, pixel, channel, [&]<class R>(R, auto inputs, const Byte* taps) {
         Floats weights[R::kTaps];
@@ -60,7 +78,7 @@ template <int Pixels, class Runs>
                                   [&](Floats x, int p, int t) { sums[p][0] += x * weights[t]; });
       });
       Byte* const* outputs = line.outputs + pixel;
-      if (line.steps) apply_light_steps(*line.steps, outputs, 4 * channel, sums);
+      apply_light_steps(steps, outputs, 4 * channel, sums);
       if (line.output_type == DType::kF32) {
         XDNN_UNROLL
         for (int p = 0; p < Pixels; ++p) store(outputs[p] + 4 * channel, sums[p][0]);
@@ -126,7 +144,17 @@ XDNN_INLINE void with_run(const DepthwiseLine& line, Body body) {
   with.template operator()<kF32, 7>();
 }
 
+template <int TapRows>
+void convolve_small_window(const DepthwiseLine& line) {
+  line.stride == 1 ? convolve_tiles<7, SmallWindow<TapRows, 1>>(line)
+                   : convolve_tiles<7, SmallWindow<TapRows, 2>>(line);
+}
+
 void convolve(const DepthwiseLine& line) {
+  if (line.taps_in_row == 3 && line.input_type == DType::kF32) {
+    if (line.tap_rows == 3) return convolve_small_window<3>(line);
+    if (line.tap_rows == 2) return convolve_small_window<2>(line);
+  }
   with_run(line, [&]<class Runs>(Runs) {
     // More sums hide the latency of a multiply-add better.
     constexpr int kLongTile = kRegisters == 32 ? 14 : 8;

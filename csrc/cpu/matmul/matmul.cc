@@ -21,13 +21,14 @@ struct Task {
 class Worker {
  public:
   Worker(const MatmulPlan& plan, const PackedWeights& given, const Output& output,
-         BiasGradient* bias_gradient)
+         BiasGradient* bias_gradient, bool has_many_blocks)
       : plan_(plan),
         matrices_(plan.matrices),
         kernel_(plan.kernel),
         given_(given),
         output_(output),
         bias_gradient_(bias_gradient),
+        has_many_blocks_(has_many_blocks),
         packer_(*plan.isa.routines),
         multiplier_(kernel_, given && is_warm(matrices_.problem, plan.tuning)) {}
 
@@ -108,7 +109,7 @@ class Worker {
       panels_ = given_.block(0, padded, columns);
       // A single tile of rows reads B as one stream, which the processor follows by itself.
       if (matrices_.rows > kernel_.rows)
-        next_weights_ = given_.after(0, padded, columns, plan_.blocking.depth);
+        next_weights_ = given_.after(0, padded, columns, plan_.blocking.depth, has_many_blocks_);
     } else {
       pack(b, depth, columns.size());
     }
@@ -155,6 +156,7 @@ class Worker {
   const PackedWeights& given_;
   const Output& output_;
   BiasGradient* const bias_gradient_;
+  const bool has_many_blocks_;  // More blocks of columns than threads.
   Packer packer_;
   Multiplier multiplier_;
   Scratch weights_, sums_of_columns_, staged_;
@@ -198,7 +200,8 @@ void multiply_packed(const MatmulPlan& plan, const PackedWeights& given, const O
   BiasGradient bias_gradient(*plan.isa.routines, matrices.problem, plan.parts);
   const bool sums_bias = bias_gradient.is_wanted() && passes_bias_factor(plan);
   run_tasks(threads, plan.tasks(shape), [&](TaskQueue& queue) {
-    Worker worker(plan, given, split.target(), sums_bias ? &bias_gradient : nullptr);
+    Worker worker(plan, given, split.target(), sums_bias ? &bias_gradient : nullptr,
+                  ceil_div(matrices.columns, shape.columns) > threads.count);
     while (const auto index = queue.next(shape.fewest_to_join)) {
       Digits digits(*index);
       Task task;

@@ -69,6 +69,8 @@ TaskShape MatmulPlan::divide_rows_finely(const Threads& threads) const {
   const bool has_runs = kernel.row_run > 1;
   const Index step = transposes_a || has_runs ? band : tuning.min_task_tiles * kernel.rows;
   const Index products = parts * matrices.batches;
+  const double cost_of_b =
+      matrices.problem.packed_rhs.data ? tuning.fetching_cost : tuning.packing_cost;
   Index width = blocking.columns;
   double least = std::numeric_limits<double>::infinity();
   for (Index tried = width; threads.count > 1;) {
@@ -78,7 +80,7 @@ TaskShape MatmulPlan::divide_rows_finely(const Threads& threads) const {
     const Index overlaps = blocks + threads.count - std::gcd(blocks, threads.count);
     const Index packed = smaller(overlaps, blocks * ceil_div(matrices.rows, step)) + threads.count;
     const double cost =
-        cost_of_a() * double(blocks * matrices.rows) + tuning.packing_cost * double(packed * tried);
+        cost_of_a() * double(blocks * matrices.rows) + cost_of_b * double(packed * tried);
     if (cost < least) least = cost, width = tried;
     if (tried <= larger(kernel.columns, tuning.min_task_columns)) break;
     tried = even_piece(matrices.columns, tried - kernel.columns, kernel.columns);

@@ -9,15 +9,16 @@ namespace {
 
 constexpr int kAbsent = MatmulAxis::kAbsent;
 
-Matmul with_columns_on_the_right(Matmul problem) {
+// Null if the columns are on the right already.
+std::unique_ptr<const Matmul> with_sides_swapped(const Matmul& problem) {
   int last = problem.result.rank() - 1;
   while (last >= 0 && problem.axes[last].size == 1) --last;
-  if (last >= 0 && problem.axes[last].rhs == kAbsent) {
-    std::swap(problem.lhs, problem.rhs);
-    problem.bias_gradient_of_lhs = !problem.bias_gradient_of_lhs;
-    for (MatmulAxis& axis : problem.axes) std::swap(axis.lhs, axis.rhs);
-  }
-  return problem;
+  if (last < 0 || problem.axes[last].rhs != kAbsent) return nullptr;
+  auto swapped = std::make_unique<Matmul>(problem);
+  std::swap(swapped->lhs, swapped->rhs);
+  swapped->bias_gradient_of_lhs = !problem.bias_gradient_of_lhs;
+  for (MatmulAxis& axis : swapped->axes) std::swap(axis.lhs, axis.rhs);
+  return swapped;
 }
 
 }  // namespace
@@ -67,7 +68,8 @@ Index Matrices::flatten(const std::vector<Axis>& axes, Offsets& offsets) {
   return Array{.shape = shape}.elements();
 }
 
-Matrices::Matrices(const Matmul& original) : problem(with_columns_on_the_right(original)) {
+Matrices::Matrices(const Matmul& original)
+    : swapped_(with_sides_swapped(original)), problem(swapped_ ? *swapped_ : original) {
   const int rank = problem.result.rank();
   for (column_axis = rank; column_axis > 0; --column_axis) {
     const MatmulAxis& axis = problem.axes[column_axis - 1];

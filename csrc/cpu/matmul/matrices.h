@@ -1,6 +1,8 @@
 // A contraction over labelled axes, seen as a batch of strided matrix products.
 #pragma once
 
+#include <memory>
+
 #include "common/problems/matmul.h"
 #include "cpu/kernels/contracts/views.h"
 #include "cpu/runtime/index_map.h"
@@ -8,8 +10,11 @@
 namespace xdnn::cpu {
 
 class Matrices {
+  const std::unique_ptr<const Matmul> swapped_;
+
  public:
-  // The operands change sides if the result's last axis belongs to the left one.
+  // The operands change sides if the result's last axis belongs to the left one. `original` must
+  // outlive this.
   explicit Matrices(const Matmul& original);
 
   // A is M by K (`rows` by `depth`), and B is K by N (`columns`). If the summed axes do not merge
@@ -19,7 +24,7 @@ class Matrices {
   // Where a product's row lies in the result, seen as a matrix with N columns.
   Index result_row(Index batch, Index row) const;
 
-  Matmul problem;
+  const Matmul& problem;
   int column_axis;
   Index batches, slices, rows, depth, columns;
 

@@ -7,6 +7,7 @@
 #include <cfenv>
 #include <chrono>
 #include <exception>
+#include <memory_resource>
 #include <mutex>
 #include <thread>
 #include <utility>
@@ -37,7 +38,10 @@ class Job {
  public:
   Job(const Threads& threads, Index workers, Index tasks,
       const std::function<void(TaskQueue&)>& worker)
-      : threads_(threads), ranges_(workers), is_taken_(workers), worker_(worker) {
+      : threads_(threads),
+        ranges_(workers, &memory_),
+        is_taken_(workers, ranges_.get_allocator()),
+        worker_(worker) {
     for (Index i = 0; i < workers; ++i) {
       ranges_[i].next = ranges_[i].first = tasks * i / workers;
       ranges_[i].end = tasks * (i + 1) / workers;
@@ -104,8 +108,11 @@ class Job {
   }
 
   const Threads& threads_;
-  std::vector<TaskQueue::Range> ranges_;
-  std::vector<std::atomic<bool>> is_taken_;
+  // Room for the ranges of some sixty workers. The heap is slow to give memory that is so aligned.
+  alignas(TaskQueue::Range) std::byte room_[4096];
+  std::pmr::monotonic_buffer_resource memory_{room_, sizeof room_};
+  std::pmr::vector<TaskQueue::Range> ranges_;
+  std::pmr::vector<std::atomic<bool>> is_taken_;
   const std::function<void(TaskQueue&)>& worker_;
   std::fenv_t float_mode_;
   std::mutex mutex_;
@@ -207,8 +214,11 @@ void take_down(Posting& posting) {
 }  // namespace
 
 Threads Threads::for_work(double multiply_adds) const {
-  constexpr double kPerThread = 1 << 19;
-  return {Index(std::clamp(multiply_adds / kPerThread, 1.0, double(count))), schedule};
+  // A helper that lingers joins in a microsecond, so much less work repays that.
+  constexpr double kPerWokenThread = 1 << 19, kPerLingeringThread = 1 << 16;
+  const double awake = std::min(multiply_adds / kPerLingeringThread, double(helper_count + 1));
+  const double wanted = std::max(multiply_adds / kPerWokenThread, awake);
+  return {Index(std::clamp(wanted, 1.0, double(count))), schedule};
 }
 
 std::optional<Index> TaskQueue::next(Index fewest_to_join) {

@@ -15,7 +15,8 @@ struct Threads {
   // May run the function at once, later, or after the call that scheduled it has returned.
   std::function<void(std::function<void()>)> schedule;
 
-  // Fewer threads, if this many multiply-adds would not repay waking them all.
+  // Fewer threads, if this many multiply-adds would not repay them all. The count may differ
+  // from call to call.
   Threads for_work(double multiply_adds) const;
 
   // Enough tasks to even out the threads' loads.

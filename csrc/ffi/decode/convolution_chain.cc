@@ -29,7 +29,7 @@ void require_bands(const Convolution& layer) {
   require(layer.outer_rank == 0 &&
               std::ranges::find(layer.steps, Op::kDropout, &Step::op) == layer.steps.end(),
           "a layer of a chain takes no outer axes or dropout");
-  const SpatialAxis& axis = layer.axes[kSpatialAxes + 2 - layer.result.rank()];
+  const SpatialAxis& axis = layer.axes[row_axis(layer)];
   require(axis.input > 0 && axis.padding <= (axis.kernel - 1) * axis.dilation &&
               (axis.output - 1) * axis.stride - axis.padding < axis.input,
           "in a chain, every window must overlap its input along the first spatial axis");

@@ -330,15 +330,6 @@ def _renamed(names: dict[Var, Atom], atoms: Sequence[Atom]) -> list[Atom]:
     return [names.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
 
 
-def nested(eqn: JaxprEqn, callers: tuple[JaxprEqn, ...] = ()) -> Iterator[tuple[JaxprEqn, ...]]:
-    """`eqn` and every equation within it, each as the last of the calls that lead to it."""
-    path = (*callers, eqn)
-    yield path
-    for jaxpr in jaxprs_in_params(eqn.params):
-        for inner in jaxpr.eqns:
-            yield from nested(inner, path)
-
-
 def distinct(eqns: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
     """These equations and all within them. A program that is called many times counts once."""
     pending, seen = list(eqns), set()

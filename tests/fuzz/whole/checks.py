@@ -14,7 +14,7 @@ import numpy as np
 
 import jax_xpu_dnn as xdnn
 from jax_xpu_dnn.operations.packed import Packed
-from jax_xpu_dnn.transform.graph.graph import nested
+from jax_xpu_dnn.transform.graph.graph import distinct
 from jax_xpu_dnn.transform.passes.contractions import call_of
 from tests.fuzz.checks import Outcome, isas_of, quick_compilation, using
 from tests.fuzz.whole import rounding
@@ -96,7 +96,7 @@ def _expectations(program):
 
 def rewrites(jaxpr):
     """What the passes made of a program, to show that the programs reach them."""
-    for *_, eqn in (path for outer in jaxpr.eqns for path in nested(outer)):
+    for eqn in distinct(jaxpr.eqns):
         if call := call_of(eqn):
             yield "calls", "packed " * isinstance(call.problem, Packed) + call.problem.name
             yield from (("fused steps", step.name) for step in call.steps)

@@ -111,6 +111,10 @@ struct Simd : GenericSimd<64> {
     return sum;
   }
 
+  static XDNN_INLINE void claim_line(const void* line) {
+    asm volatile("prefetchw (%0)" : : "r"(line));
+  }
+
   static XDNN_INLINE Words add_pairs(Shorts v) {
     return multiply_add_pairs(Words(v), Words(Shorts{} + 1));
   }

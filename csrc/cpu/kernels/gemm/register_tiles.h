@@ -127,6 +127,9 @@ template <class Arithmetic, int RowCount, int Width, int Unrolled>
   const Byte* rows[RowCount];
   XDNN_UNROLL
   for (int m = 0; m < RowCount; ++m) rows[m] = tile.a[m];
+  XDNN_UNROLL
+  for (int i = 0; i < RowCount * Width; ++i)
+    Simd::claim_line(tile.c[i / Width] + c_offset + i % Width * kVectorBytes);
   const Index b_stride = tile.b_stride;
   for (const Block* block = tile.blocks; block != tile.blocks + tile.block_count; ++block) {
     const Byte* b = panel + block->b;

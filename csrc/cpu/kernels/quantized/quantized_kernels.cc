@@ -7,10 +7,6 @@ namespace {
 
 using Shorts = Vector<std::int16_t>;
 
-XDNN_INLINE Ints add_halves(Shorts pairs) {
-  return Ints(Simd::multiply_add_pairs(Words(pairs), splat<std::uint32_t>(0x00010001)));
-}
-
 // The 16 terms of a half lane reach at most 16 * 15 * 127, so a whole group is summed in 16 bits.
 struct NibbleArithmetic {
   using Sums = Shorts;
@@ -20,7 +16,7 @@ struct NibbleArithmetic {
     return sums + Simd::multiply_add_bytes(weights, x);
   }
   static XDNN_INLINE Ints finish(Sums sums, const QuantizedGroup& x) {
-    return add_halves(sums) + x.correction;
+    return Ints(Simd::add_pairs(sums)) + x.correction;
   }
 };
 
@@ -30,7 +26,7 @@ struct SignedArithmetic {
   static constexpr int kUnrolled = 1;
   static XDNN_INLINE Sums start(const QuantizedGroup&) { return Sums{}; }
   static XDNN_INLINE Sums add(Sums sums, Words weights, Words x) {
-    return sums + add_halves(Simd::multiply_add_signed_bytes(weights ^ 0x80808080, x));
+    return sums + Ints(Simd::add_pairs(Simd::multiply_add_signed_bytes(weights ^ 0x80808080, x)));
   }
   static XDNN_INLINE Ints finish(Sums sums, const QuantizedGroup&) { return sums; }
 };
