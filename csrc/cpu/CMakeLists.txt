@@ -9,6 +9,7 @@ add_library(cpu_backend STATIC
   attention/sparsity.cc
   column_sums.cc
   concatenation.cc
+  max_pool.cc
   convolution/chain.cc
   convolution/convolution.cc
   convolution/filters.cc
@@ -67,7 +68,7 @@ endfunction()
 
 # What each width of vectors compiles.
 set(VECTOR_KERNELS kernels/vector_kernels.cc kernels/grouped_kernels.cc kernels/winograd_transforms.cc
-  kernels/attention/attention_kernels.cc kernels/column_sums.cc
+  kernels/attention/attention_kernels.cc kernels/column_sums.cc kernels/max_pool.cc
   kernels/depthwise_kernels.cc kernels/quantized/quantized_kernels.cc
   kernels/rows/channel_norm.cc kernels/rows/norm.cc kernels/rows/softmax.cc)
 

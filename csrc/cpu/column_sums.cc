@@ -26,6 +26,7 @@ void run(const ColumnSums& problem, const Threads& threads) {
 
   const Output output(*isa.routines, problem, problem.first_axis);
   const SplitOutput split(*isa.routines, output, parts, matrices, columns, DType::kF32);
+  const double scale = 1 / double(problem.divisor);
   const double work = isa.tuning->work_per_result * double(x.elements() + result.elements());
   run_tasks(threads.for_work(work), blocks * parts, [&](TaskQueue& queue) {
     Scratch wide_memory, narrow_memory;
@@ -43,7 +44,8 @@ void run(const ColumnSums& problem, const Threads& threads) {
                                problem.y.data ? problem.y.data + offset : nullptr, m.size(),
                                n.size());
       }
-      std::copy_n(sums, n.size(), reinterpret_cast<float*>(narrow.data));
+      std::transform(sums, sums + n.size(), reinterpret_cast<float*>(narrow.data),
+                     [&](double sum) { return float(sum * scale); });
       split.target().finish(narrow, DType::kF32, 1, n.size(), split.first_row(part) + matrix, 1,
                             n.first);
     }

@@ -30,10 +30,10 @@ void run(const Elementwise& problem, const Threads& threads) {
   const Index values = tuning.elementwise_block * tuning.elementwise_task_blocks / per_task;
   const Index widest = in_place ? values : tuning.elementwise_columns;
   const Index width = even_piece(columns, widest, kMaxVectorBytes / 2);
-  const Index height = round_up(values / width, 2);
+  const Threads some = threads.for_work(tuning.work_per_result * double(rows * columns));
+  const Index height = round_up(smaller(values / width, ceil_div(rows, some.wanted_tasks())), 2);
   const Index blocks = ceil_div(rows, height) * ceil_div(columns, width);
-  const double work = tuning.work_per_result * double(rows * columns);
-  run_tasks(threads.for_work(work), ceil_div(blocks, per_task), [&](TaskQueue& queue) {
+  run_tasks(some, ceil_div(blocks, per_task), [&](TaskQueue& queue) {
     Scratch memory;
     const Rows block = {in_place ? nullptr : memory.reserve(height * 4 * width), 4 * width};
     while (const auto task = queue.next()) {

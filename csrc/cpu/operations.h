@@ -12,6 +12,7 @@
 #include "common/problems/convolution_chain.h"
 #include "common/problems/elementwise.h"
 #include "common/problems/matmul.h"
+#include "common/problems/max_pool.h"
 #include "common/problems/norm.h"
 #include "common/problems/quantized_matmul.h"
 #include "common/problems/softmax.h"
@@ -30,6 +31,9 @@ std::string kernel_name(const Attention& problem);
 
 void run(const Concatenation& problem, const Threads& threads);
 std::string kernel_name(const Concatenation& problem);
+
+void run(const MaxPool& problem, const Threads& threads);
+std::string kernel_name(const MaxPool& problem);
 
 void run(const Convolution& problem, const Threads& threads);
 std::string kernel_name(const Convolution& problem);

@@ -26,6 +26,7 @@ from jax_xpu_dnn.operations.elementwise import Elementwise
 from jax_xpu_dnn.operations.matmul import Matmul
 from jax_xpu_dnn.operations.norm import Norm, NormBackward
 from jax_xpu_dnn.operations.packed import Packed
+from jax_xpu_dnn.operations.pool import MANY_CHANNELS, Pool
 from jax_xpu_dnn.operations.weight_products.base import WeightProduct
 
 # A side of a matrix that is shorter than this leaves much of a tile empty.
@@ -188,6 +189,13 @@ def _slower_chain(problem: Elementwise, call: Call, inputs: Inputs) -> str | Non
     # Alone, our steps gain only on curves. XLA is as fast at the others, and may fuse them.
     if not any(step.is_smooth_activation for step in call.steps):
         return "XLA is as fast at these steps"
+    return _too_small(problem, inputs, 1 << 15)
+
+
+@_slower.register(Pool)
+def _slower_pool(problem: Pool, call: Call, inputs: Inputs) -> str | None:
+    if inputs[0].shape[-1] < MANY_CHANNELS:
+        return "XLA is faster with few channels"
     return _too_small(problem, inputs, 1 << 15)
 
 

@@ -11,6 +11,7 @@ NAMES = (
     "column_sums",
     "concatenate",
     "elementwise",
+    "max_pool",
     "attention",
     "attention_backward",
     "layer_norm",

@@ -17,9 +17,10 @@ from jax_xpu_dnn.core.types import Shape, accumulator_type
 
 @dataclasses.dataclass(frozen=True)
 class ColumnSums(Problem):
-    """The sum of `x * y` along `axes`. y has the shape and type of x, or is None for 1."""
+    """The sum of `x * y` along `axes`, over `divisor`. y is like x, or is None for 1."""
 
     axes: range
+    divisor: int = 1
 
     @property
     def only_saves_time(self) -> bool:
@@ -46,15 +47,18 @@ class ColumnSums(Problem):
         return [labels] * 2, [self._kept(labels)]
 
     def mapped(self, axes: Sequence[int | None]) -> tuple[Problem, Sequence[Place]]:
-        return ColumnSums(range(self.axes.start + 1, self.axes.stop + 1)), (0, 0)
+        return ColumnSums(range(self.axes.start + 1, self.axes.stop + 1), self.divisor), (0, 0)
 
     def reference(self, call: Call, inputs: Inputs) -> list[jax.Array]:
         x, y = jax.tree.map(lambda array: array.astype(accumulator_type(array.dtype)), inputs)
-        return [(x if y is None else x * y).sum(tuple(self.axes))]
+        sums = (x if y is None else x * y).sum(tuple(self.axes))
+        return [sums if self.divisor == 1 else sums / float(self.divisor)]
 
     def work(self, inputs: Inputs) -> int:
         return math.prod(inputs[0].shape)
 
     def attributes(self, call: Call) -> Attributes:
         is_product = call.structure.num_leaves == 2
-        return {"first_axis": self.axes.start, "axes": len(self.axes), "product": is_product}
+        axes = {"first_axis": self.axes.start, "axes": len(self.axes)}
+        divisor = {} if self.divisor == 1 else {"divisor": self.divisor}
+        return {**axes, "product": is_product, **divisor}

@@ -31,6 +31,7 @@ from jax_xpu_dnn.transform.passes.epilogues import (
 )
 from jax_xpu_dnn.transform.passes.pools_and_copies import (
     concatenations,
+    gates,
     pointwise,
     pooling,
     repeats,
@@ -66,6 +67,7 @@ PASSES: list[Pass] = [
     recomputation.recompute,
     sums.replace,
     concatenations.replace,
+    gates.replace,
     launches.share,
     pixel_products.replace,
     _rewrite_nested_programs,

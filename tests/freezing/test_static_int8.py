@@ -150,6 +150,15 @@ def test_activations_stay_in_8_bits_through_pools_residuals_and_concatenation(qu
     assert stored_types(quantized, x) == [*["uint8"] * 3, "float32", "uint8", "float32", "float32"]
 
 
+def test_a_large_pool_takes_its_bytes_in_our_kernel():
+    x = random((2, 41, 40, 3))
+    quantized = calibrated(network, WEIGHTS, random(x.shape, seed=1))
+    assert 1e-4 < error(quantized(x), jax.jit(network)(WEIGHTS, x)) < 0.02
+    lines = jax.jit(quantized).lower(x).as_text().splitlines()
+    (pool,) = (line for line in lines if "@jax_xpu_dnn_max_pool" in line)
+    assert pool.count("xui8>") == 2
+
+
 @pytest.mark.slow
 def test_a_saved_model_gives_the_same_for_any_batch(quantized, tmp_path):
     x = random((3, 10, 14, 3))

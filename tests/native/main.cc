@@ -131,6 +131,7 @@ std::set<std::string> all_kinds() {
     kinds.insert(kind_of(isa, "column_sums", "column sums"));
     kinds.insert(kind_of(isa, "concatenate", "copies"));
     kinds.insert(kind_of(isa, "elementwise", "elementwise"));
+    kinds.insert(kind_of(isa, "max_pool", "max-pool"));
   }
   return kinds;
 }

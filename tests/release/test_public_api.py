@@ -85,7 +85,7 @@ def test_names_and_signatures():
 
 def test_the_cpu_targets():
     expected = targets("") | {
-        f"jax_xpu_dnn_{name}" for name in ("column_sums", "concatenate", "elementwise")
+        f"jax_xpu_dnn_{name}" for name in ("column_sums", "concatenate", "elementwise", "max_pool")
     }
     expected |= {"jax_xpu_dnn_quantizing_matmul"}
     expected |= {"jax_xpu_dnn_convolution_chain"}

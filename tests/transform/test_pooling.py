@@ -60,6 +60,36 @@ def test_many_channels(dtype, window, stride, padding):
     assert_same(run(x, ours), run(x, pool), tolerance=0)
 
 
+@pytest.mark.cpu_kernels("the max-pool")
+@pytest.mark.parametrize(
+    ("shape", "window", "stride", "padding"),
+    [
+        ((2, 34, 33, 16), (3, 3), (2, 2), ((1, 1), (1, 1))),
+        ((41, 40, 21), (2, 3), (2, 1), ((0, 1), (2, 0))),
+        ((3, 1, 150, 83), (1, 3), (1, 2), ((0, 0), (0, 2))),
+    ],
+)
+def test_the_kernel(native, shape, window, stride, padding):
+    """Its bits are lax's, for zeros of either sign too."""
+
+    def pool(x):
+        def full(values, other):
+            return (other,) * (x.ndim - 3) + values + (other,)
+
+        geometry = full(window, 1), full(stride, 1), full(padding, (0, 0))
+        return lax.reduce_window(x, -np.inf, lax.max, *geometry)
+
+    values = np.array([0, -0.0, -1, 2, -np.inf, np.inf, np.nan], np.float32)
+    x = np.random.default_rng(0).choice(values, shape, p=[0.1, 0.2, 0.3, 0.05, 0.31, 0.02, 0.02])
+    pair, ours = np.stack([x, -x], 1), xdnn.accelerate(pool)
+    assert "@jax_xpu_dnn_max_pool" in jax.jit(ours).lower(x).as_text()
+    for wrap, arguments in (jax.jit, x), (lambda f: jax.vmap(f, 1), pair):
+        expected = np.asarray(wrap(pool)(arguments))
+        for result in native.results(wrap(ours), arguments).values():
+            np.testing.assert_array_equal(result, expected)
+            assert (np.signbit(result) == np.signbit(expected))[expected == 0].all()
+
+
 def test_forward_mode_and_second_order():
     shape, *geometry = POOLS["overlapping"]
 

@@ -50,6 +50,44 @@ def test_sums(native, shape, axes, dtype):
         assert_same(results, tuple(jnp.asarray(total, dtype) for total in expected), tolerance=0)
 
 
+@pytest.mark.parametrize("keepdims", [False, True])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_mean_is_one_call(native, dtype, keepdims):
+    x = integers((3, 37, 31, 13), dtype).at[0, 0, 0, 0].set(np.nan).at[2].set(3)
+    mean = xdnn.accelerate(lambda x: x.mean((1, 2), jnp.float32, keepdims=keepdims))
+    text = jax.jit(mean).lower(x).as_text()
+    assert "@jax_xpu_dnn_column_sums" in text and "divide" not in text
+    for result in native.results(mean, x).values():
+        np.testing.assert_allclose(result, wide(x).mean((1, 2), keepdims=keepdims), atol=5e-7)
+    gradient = jax.grad(lambda x: mean(x).sum())(x)
+    np.testing.assert_allclose(wide(gradient), 1 / (37 * 31), rtol=jnp.finfo(dtype).eps)
+
+
+def test_sums_that_are_not_only_means():
+    def divided(x):
+        total = x.sum(0)
+        return total, total / len(x), (-x).sum(0) / 3, len(x) / jnp.flip(x).sum(0)
+
+    x = jnp.abs(integers((4099, 9), "float32"))
+    np.testing.assert_allclose(run(divided, x)[0], divided(x), rtol=3e-7)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_gate_between_two_layers(native, dtype):
+    def block(x, w, v):
+        y = x @ w
+        return y * jnp.sign(y.sum((1, 2)) + 0.5)[:, None, None, :] @ v
+
+    x = integers((3, 31, 29, 4), dtype).at[1, 0, 0, 0].set(np.nan)
+    w, v = integers((4, 24), dtype, 1), jnp.eye(24, dtype=dtype)
+    text = run(block, x, w, v)[1]
+    assert "@jax_xpu_dnn_elementwise" in text and "multiply" not in text
+    y = wide(x) @ wide(w)
+    expected = y * np.sign(y.sum((1, 2), keepdims=True) + 0.5)
+    for result in native.results(xdnn.accelerate(block), x, w, v).values():
+        np.testing.assert_array_equal(wide(result), expected)
+
+
 def test_a_long_sum_stays_accurate():
     x = jnp.full((1 << 20, 8), 0.1)
     np.testing.assert_allclose(run(lambda x: x.sum(0), x)[0], wide(x[0]) * len(x), rtol=3e-7)

@@ -17,6 +17,7 @@ extern const ChannelKernels kChannelKernels;
 extern const QuantizedKernels kQuantizedKernels;
 extern const SoftmaxKernels kSoftmaxKernels;
 AddRows add_rows;
+PoolMaximum pool_maximum;
 FindTransforms find_transforms;
 
 }  // namespace XDNN_ISA
@@ -31,6 +32,7 @@ constexpr Routines kRoutines = {kVectorBytes,
                                 matvec,
                                 finish,
                                 XDNN_ISA::add_rows,
+                                XDNN_ISA::pool_maximum,
                                 &XDNN_ISA::kAttentionKernels,
                                 &XDNN_ISA::kDepthwiseKernels,
                                 &XDNN_ISA::kNormKernels,

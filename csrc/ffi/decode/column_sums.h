@@ -25,6 +25,8 @@ struct SumsOfColumns {
     require(first >= 0 && first < x.rank() && axes >= 1 && axes <= x.rank() - first,
             "the summed axes must be axes of x");
     problem.first_axis = int(first), problem.axes = int(axes);
+    problem.divisor = call.attribute_or<std::int64_t>("divisor", 1);
+    require(problem.divisor >= 1, "divisor must be at least 1");
     auto kept = x.shape;
     kept.erase(kept.begin() + first, kept.begin() + first + axes);
     require(problem.result.shape == kept, "the result must have the other axes of x");

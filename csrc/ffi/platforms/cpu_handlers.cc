@@ -10,6 +10,7 @@
 #include "ffi/decode/cpu_contraction.h"
 #include "ffi/decode/elementwise.h"
 #include "ffi/decode/matmul.h"
+#include "ffi/decode/max_pool.h"
 #include "ffi/decode/norm.h"
 #include "ffi/decode/quantized_matmul.h"
 #include "ffi/decode/softmax.h"
@@ -24,7 +25,7 @@ struct Cpu {
                     CpuContraction<ConvolutionBackwardWeights>, ElementwiseSteps,
                     CpuContraction<MatrixProduct>, SumsOfColumns, LayerNorm, LayerNormBackward,
                     RmsNorm, RmsNormBackward, BatchNorm, BatchNormBackward, GroupNorm,
-                    GroupNormBackward, SoftmaxForward, SoftmaxBackward, Concatenate,
+                    GroupNormBackward, SoftmaxForward, SoftmaxBackward, Concatenate, MaxPooling,
                     DequantizingProduct, QuantizingProduct, ChainOfConvolutions>;
   static constexpr bool kCapturable = false;
 

@@ -7,6 +7,7 @@ after:   y8 = convolution(round(x), w8, steps=[mul, add, relu, quantize])
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -22,6 +23,7 @@ from jax_xpu_dnn.freezing.calibrated.layers import Format, InIntegers, Layer, st
 from jax_xpu_dnn.freezing.calibrated.observations import Seen
 from jax_xpu_dnn.freezing.passes import inlining
 from jax_xpu_dnn.freezing.weights import Weights
+from jax_xpu_dnn.operations.concatenation import Concatenation
 from jax_xpu_dnn.transform.context import Context
 from jax_xpu_dnn.transform.graph.graph import Atom, Builder, Graph, aval
 from jax_xpu_dnn.transform.passes.contractions import call_of
@@ -34,7 +36,9 @@ def without_derivative_rules(graph: Graph, weights: Weights, context: Context) -
 
 def _select(eqn: JaxprEqn, *operands: jax.Array) -> Any:
     if call := call_of(eqn):
-        return lax.concatenate(operands, call.problem.axis)  # type: ignore[attr-defined]
+        if isinstance(call.problem, Concatenation):
+            return lax.concatenate(operands, call.problem.axis)
+        return primitives.bind(dataclasses.replace(call, out_dtype=operands[0].dtype), *operands)
     if eqn.primitive.name == "pad":
         # With a constant there, XLA's loop for a max-pool of bytes takes five times as long.
         operands = operands[0], lax.optimization_barrier(operands[1])

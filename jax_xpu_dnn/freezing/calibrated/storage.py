@@ -20,6 +20,7 @@ from jax_xpu_dnn.freezing.weights import Weights
 from jax_xpu_dnn.operations.concatenation import Concatenation
 from jax_xpu_dnn.operations.convolution import Convolution
 from jax_xpu_dnn.operations.matmul import Matmul
+from jax_xpu_dnn.operations.pool import Pool
 from jax_xpu_dnn.transform.graph.graph import Graph, aval, variables
 from jax_xpu_dnn.transform.passes.contractions import call_of
 
@@ -33,7 +34,7 @@ def only_selects(eqn: JaxprEqn) -> bool:
     if len(eqn.outvars) != 1:
         return False
     if call := call_of(eqn):
-        return isinstance(call.problem, Concatenation)
+        return isinstance(call.problem, (Concatenation, Pool))
     is_known = compat.known_name(eqn) in _SELECTING
     return is_known and bool(jnp.issubdtype(aval(eqn.outvars[0]).dtype, jnp.floating))
 

@@ -79,6 +79,7 @@ void break_call(Random& random, Request& request) {
     case 6:
       request.attributes.erase("fast_math");  // A call may lack these.
       request.attributes.erase("kept_after");
+      request.attributes.erase("divisor");
       request.attributes.erase(
           std::next(request.attributes.begin(), random.between(0, request.attributes.size() - 1)));
       break;
@@ -101,7 +102,7 @@ void break_call(Random& random, Request& request) {
       if (request.is_contraction()) {
         request.attributes["zero_points"] = !request.get<bool>("zero_points");
       } else {
-        operands[0].type = random.of({kF64, kI8, kU8});
+        operands[0].type = random.of({kF64, kI8, request.target == "max_pool" ? kBF16 : kU8});
       }
       break;
     default:
@@ -123,7 +124,7 @@ void disturb_call(Random& random, Request& request) {
     if (kind == 1 && request.is_convolution()) request.attributes["groups"] = extreme(random);
     if (kind == 1 && request.target == "concatenate") request.attributes["axis"] = extreme(random);
     if (kind == 1 && request.target == "column_sums")
-      request.attributes[random.of({"first_axis", "axes"})] = extreme(random);
+      request.attributes[random.of({"first_axis", "axes", "divisor"})] = extreme(random);
     if (kind == 1 && request.is_attention()) request.attributes["length_axis"] = extreme(random);
     if (kind == 1 && request.is_norm()) request.attributes["axes"] = extreme(random);
     if (kind == 1 && request.is_channel_norm())

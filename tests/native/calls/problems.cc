@@ -214,6 +214,31 @@ Request random_concatenation(Random& random, Index work) {
   return request;
 }
 
+Request random_max_pool(Random& random, Index work) {
+  Tensor x = {random.of({kF32, kU8}), {}};
+  do {
+    x.shape.resize(random.between(3, 5));
+    for (Index& size : x.shape) size = random.between(1, random.of({3, 20, 200}));
+  } while (8 * x.elements() > work);
+  List window, stride, padding, y = x.shape;
+  for (const Index axis : {x.rank() - 3, x.rank() - 2}) {
+    window.push_back(random.between(1, 4));
+    stride.push_back(random.between(1, 3));
+    padding.push_back(random.between(0, window.back() - 1));
+    y[axis] = random.between(1, (x.shape[axis] - 1 + padding.back()) / stride.back() + 1);
+  }
+  x.fill(random);
+  if (x.type == kF32 && random.one_in(4)) x.set_nan(random.between(0, x.elements() - 1));
+  return {"max_pool",
+          {x},
+          {{x.type, y}},
+          {{"window", window},
+           {"stride", stride},
+           {"padding", padding},
+           {"steps", std::string()},
+           {"index_strides", List()}}};
+}
+
 Request random_column_sums(Random& random, Index work) {
   Tensor x = {random.of({kF32, kBF16, kF16}), {}};
   do {
@@ -230,6 +255,7 @@ Request random_column_sums(Random& random, Index work) {
                      {{"first_axis", first},
                       {"axes", axes},
                       {"product", product},
+                      {"divisor", random.of({Index{1}, Index{49}})},
                       {"steps", std::string()},
                       {"index_strides", List()}}};
   for (Tensor& operand : request.operands) operand.fill(random);
@@ -358,6 +384,7 @@ Request random_contraction(Random& random, Index work) {
 
 Request random_problem(Random& random, Index work) {
   if (random.one_in(20)) return random_concatenation(random, work);
+  if (random.one_in(30)) return random_max_pool(random, work);
   if (random.one_in(10)) return random_weight_product(random, work);
   if (random.one_in(8)) return random_attention(random, work);
   if (random.one_in(20)) return random_column_sums(random, work);

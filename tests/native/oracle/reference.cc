@@ -200,6 +200,36 @@ Expected concatenation(const Request& request) {
   return expected;
 }
 
+// Each value of x enters the windows that hold it.
+std::vector<Estimate> max_pool(const Request& request) {
+  const Tensor &x = request.operands[0], &y = request.results[0];
+  const Index first = x.rank() - 3, channels = x.shape.back();
+  const auto windows_at = [&](int i, Index position) {
+    List found;
+    for (Index output = 0; output < y.shape[first + i]; ++output) {
+      const Index tap =
+          position + request.get<List>("padding")[i] - output * request.get<List>("stride")[i];
+      if (tap >= 0 && tap < request.get<List>("window")[i]) found.push_back(output);
+    }
+    return found;
+  };
+  const Values values = x.values();
+  std::vector<Estimate> best(y.elements(), {-INFINITY, 0});
+  for (Index at = 0; at < x.elements(); at += channels) {
+    for (const Index row : windows_at(0, at % x.elements(first) / x.elements(first + 1))) {
+      for (const Index pixel : windows_at(1, at % x.elements(first + 1) / channels)) {
+        const Index to = at / x.elements(first) * y.elements(first) + row * y.elements(first + 1) +
+                         pixel * channels;
+        for (Index c = 0; c < channels; ++c) {
+          const double value = values[at + c];
+          if (std::isnan(value) || value > best[to + c].value) best[to + c].value = value;
+        }
+      }
+    }
+  }
+  return best;
+}
+
 std::vector<Estimate> column_sums(const Request& request) {
   const Tensor& x = request.operands[0];
   const Index first = request.get<Index>("first_axis");
@@ -207,7 +237,8 @@ std::vector<Estimate> column_sums(const Request& request) {
   const Values left = x.values(), right = request.operands.back().values();
   std::vector<Estimate> sums(request.results[0].elements(), {0, 0});
   for (Index i = 0; i < x.elements(); ++i) {
-    const double term = left[i] * (request.get<bool>("product") ? right[i] : 1);
+    const double term = left[i] * (request.get<bool>("product") ? right[i] : 1) /
+                        double(request.get<Index>("divisor"));
     Estimate& sum = sums[i / matrix * columns + i % columns];
     sum.value += term;
     sum.error += std::isnan(term) ? 0 : 1e-6 * std::abs(term);
@@ -218,10 +249,11 @@ std::vector<Estimate> column_sums(const Request& request) {
 std::vector<Estimate> bias_gradient(const Request& request) {
   const Tensor& dy = request.operands[request.get<Index>("bias_gradient_of")];
   const Index axes = dy.rank() - request.results[1].rank();
-  return column_sums({"column_sums",
-                      {dy},
-                      {request.results[1]},
-                      {{"first_axis", Index{0}}, {"axes", axes}, {"product", false}}});
+  return column_sums(
+      {"column_sums",
+       {dy},
+       {request.results[1]},
+       {{"first_axis", Index{0}}, {"axes", axes}, {"product", false}, {"divisor", Index{1}}}});
 }
 
 BeforeSteps contraction_sums(const Request& request) {
@@ -257,6 +289,7 @@ Expected expected_results(const Request& request) {
   if (request.is_softmax()) return expected_softmax(request);
   if (request.results[0].elements() == 0) return Expected(request.results.size());
   if (request.target == "column_sums") return {column_sums(request)};
+  if (request.target == "max_pool") return {max_pool(request)};
   const auto [values, relative] = request.is_contraction() ? contraction_sums(request)
                                   : request.is_weight_product()
                                       ? BeforeSteps{weight_product_sums(request), 1e-5}

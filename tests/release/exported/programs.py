@@ -21,6 +21,7 @@ from jax_xpu_dnn.core.epilogue import Step
 from jax_xpu_dnn.operations.column_sums import ColumnSums
 from jax_xpu_dnn.operations.concatenation import Concatenation
 from jax_xpu_dnn.operations.elementwise import Elementwise
+from jax_xpu_dnn.operations.pool import Pool
 from tests import attention_oracle, oracle
 from tests.harness import BF16, F16, F32, F64, I8, I32, U8, assert_close, random, randoms
 from tests.quantization import group_oracle
@@ -430,6 +431,24 @@ def _column_sums():
     return Program(function, arguments, definition, "column_sums", exact=True, folder="format_2")
 
 
+def _pools():
+    """Only `accelerate` writes these calls."""
+    pool = Pool(True, (1, 2, 3, 1), (1, 2, 3, 1), ((0, 0),) * 4)
+
+    def function(x):
+        largest, operands = Call(pool, F32, "native").join((x,))
+        mean, factors = Call(ColumnSums(range(1, 2), 4), F32, "native").join((x, None))
+        return primitives.bind(largest, *operands), primitives.bind(mean, *factors)
+
+    def definition(x):
+        return x.reshape(2, 2, 2, 2, 3, 5).max((2, 4)), x.mean(1)
+
+    arguments = small_integers((2, 4, 6, 5))
+    return Program(
+        function, arguments, definition, "column_sums max_pool", exact=True, folder="format_2"
+    )
+
+
 def _concatenation():
     """Only `accelerate` writes this call."""
 
@@ -491,6 +510,7 @@ PROGRAMS = {
     "column_sums": _column_sums(),
     "attention": _attention(),
     "concatenation": _concatenation(),
+    "pools": _pools(),
     "norms": _norms(),
     "channel_norms": _channel_norms(),
     "elementwise": _elementwise(),

@@ -5,6 +5,7 @@
 #include "cpu/kernels/contracts/column_sums.h"
 #include "cpu/kernels/contracts/epilogue.h"
 #include "cpu/kernels/contracts/matvec.h"
+#include "cpu/kernels/contracts/max_pool.h"
 #include "cpu/kernels/contracts/norm.h"
 
 namespace xdnn::cpu {
@@ -45,6 +46,7 @@ struct Routines {
   void (*matvec)(const Matvec&);
   void (*finish)(const Epilogue&, const Sums&);
   AddRows* add_rows;
+  PoolMaximum* pool_maximum;
   const AttentionKernels* attention;
   const DepthwiseKernels* depthwise;
   const NormKernels* norm;

@@ -6,17 +6,15 @@
 XLA turns lax's gradient, `select_and_scatter_add`, into a scatter: a serial one on a CPU, and one
 with atomics on a GPU. Here each window records which of its taps won, and each input element
 gathers from the windows that hold it.
-A pool that has not been differentiated yet gets a derivative rule that does the same.
+A pool that has not been differentiated yet gets a derivative rule that does the same. On a CPU,
+large forward passes go to our kernel.
 """
 
 from __future__ import annotations
 
-import bisect
-import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -25,8 +23,11 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jax_xpu_dnn import compat
-from jax_xpu_dnn.core.types import Shape, accumulator_type
+from jax_xpu_dnn import compat, primitives
+from jax_xpu_dnn.backends import selection
+from jax_xpu_dnn.core.call import Call
+from jax_xpu_dnn.core.types import Shape
+from jax_xpu_dnn.operations.pool import MANY_CHANNELS, Pool, likely_shape, widened
 from jax_xpu_dnn.transform.context import Context
 from jax_xpu_dnn.transform.graph.graph import Graph, Replacement, aval, rebuild
 
@@ -35,72 +36,10 @@ _PRIMITIVES = ("reduce_window_max", "reduce_window_min", "select_and_scatter_add
 # The program grows with the window.
 _MAX_TAPS = 49
 
-# XLA's vectors run along the last axis. This many channels fill them.
-_MANY_CHANNELS = 16
 
-
-@dataclasses.dataclass(frozen=True)
-class _Pool:
-    """Each field but `largest` has an entry for every axis of the input."""
-
-    largest: bool
-    window: Shape
-    stride: Shape
-    padding: tuple[tuple[int, int], ...]
-
-    @property
-    def axes(self) -> list[int]:
-        """Those that the pool does not leave as they are."""
-        per_axis = zip(self.window, self.stride, self.padding, strict=True)
-        return [axis for axis, entry in enumerate(per_axis) if entry != (1, 1, (0, 0))]
-
-    def padded(self, shape: Shape) -> Shape:
-        return tuple(n + low + high for n, (low, high) in zip(shape, self.padding, strict=True))
-
-    def windows(self, shape: Shape) -> Shape:
-        """How many there are along each axis."""
-        per_axis = zip(self.padded(shape), self.window, self.stride, strict=True)
-        return tuple((n - size) // step + 1 for n, size, step in per_axis)
-
-    def reads(self, shape: Shape) -> float:
-        """How often the windows read each element of the padded input, on average."""
-        windows, padded = self.windows(shape), self.padded(shape)
-        return math.prod(windows[i] * self.window[i] / padded[i] for i in self.axes)
-
-    @property
-    def shifts(self) -> list[int]:
-        """Along each pooled axis, the most windows that an element can be in."""
-        return [-(-self.window[i] // self.stride[i]) for i in self.axes]
-
-    def channels(self, shape: Shape) -> int:
-        """The number of elements after the last pooled axis."""
-        return math.prod(shape[max(self.axes, default=-1) + 1 :])
-
-    def taps(self, x: jax.Array) -> Iterator[jax.Array]:
-        """For each tap, in row-major order, its value in every window."""
-        never_chosen = np.array(-np.inf if self.largest else np.inf, x.dtype)
-        # XLA would store one padded copy of x, but fuses a pad that each tap has to itself.
-        counts = self.windows(x.shape)
-        for tap in itertools.product(*map(range, self.window)):
-            starts, limits, pads = [0] * x.ndim, list(x.shape), [(0, 0, 0)] * x.ndim
-            for i in self.axes:
-                first, step = tap[i] - self.padding[i][0], self.stride[i]
-                positions = range(first, first + counts[i] * step, step)
-                before, end = (bisect.bisect_left(positions, edge) for edge in (0, x.shape[i]))
-                inside = positions[before:end]
-                starts[i], limits[i] = (inside[0], inside[-1] + 1) if inside else (0, 0)
-                pads[i] = (before, counts[i] - end, 0)
-            yield lax.pad(lax.slice(x, starts, limits, self.stride), never_chosen, pads)
-
-
-def _widened(x: jax.Array) -> jax.Array:
-    """XLA has no 16-bit arithmetic, and would round again after every selection."""
-    return x.astype(accumulator_type(x.dtype))
-
-
-def _winners(pool: _Pool, x: jax.Array) -> jax.Array:
+def _winners(pool: Pool, x: jax.Array) -> jax.Array:
     """The tap that lax selects in each window: the first of equals, by the same comparisons."""
-    taps = pool.taps(_widened(lax.stop_gradient(x)))
+    taps = pool.taps(widened(lax.stop_gradient(x)))
     best = next(taps)
     winner = jnp.zeros_like(best, np.int8)
     for index, tap in enumerate(taps, 1):
@@ -109,7 +48,7 @@ def _winners(pool: _Pool, x: jax.Array) -> jax.Array:
     return winner
 
 
-def _scatter(pool: _Pool, shape: Shape, winners: jax.Array, dy: jax.Array) -> jax.Array:
+def _scatter(pool: Pool, shape: Shape, winners: jax.Array, dy: jax.Array) -> jax.Array:
     """Sends each window's `dy` to its winner, in an input of this shape.
 
     Each pooled axis of the padded input is split into blocks of one stride. Position `p` of block
@@ -123,7 +62,7 @@ def _scatter(pool: _Pool, shape: Shape, winners: jax.Array, dy: jax.Array) -> ja
     pads = [(0, 0, 0)] * len(shape)
     for axis, count in zip(pooled, pool.shifts, strict=True):
         pads[axis] = (count - 1, blocks[axis] - dy.shape[axis], 0)
-    sources = [lax.pad(x, np.zeros((), x.dtype), pads) for x in (winners, _widened(dy))]
+    sources = [lax.pad(x, np.zeros((), x.dtype), pads) for x in (winners, widened(dy))]
     terms = []
     for shifts in itertools.product(*map(range, pool.shifts)):
         won, share = sources
@@ -150,20 +89,7 @@ def _scatter(pool: _Pool, shape: Shape, winners: jax.Array, dy: jax.Array) -> ja
     return lax.slice(dx, start, [low + size for low, size in zip(start, shape, strict=True)])
 
 
-def _likely_shape(x: Any) -> Shape:
-    """A symbolic size counts as a large one."""
-    return tuple(1 << 10 if jax.export.is_symbolic_dim(n) else n for n in x.shape)
-
-
-def _taps_are_faster(pool: _Pool, shape: Shape) -> bool:
-    """Whether slices beat lax's forward pass, which is slow where it nests several short loops."""
-    overlaps = pool.reads(shape) >= 2
-    if pool.padded(shape) != shape:  # Only many channels repay the tests for padding.
-        return len(pool.axes) > 1 and overlaps and pool.channels(shape) >= _MANY_CHANNELS
-    return len(pool.axes) > 1 and (overlaps or max(pool.window) == 2)
-
-
-def _gathering_is_faster(pool: _Pool, shape: Shape) -> bool:
+def _gathering_is_faster(pool: Pool, shape: Shape) -> bool:
     """Whether `_scatter` beats lax's gradient, which takes one serial step for each window."""
     taps, shifts, channels = math.prod(pool.window), math.prod(pool.shifts), pool.channels(shape)
     # Each element looks at every window that could hold it, even where the input has few.
@@ -172,7 +98,7 @@ def _gathering_is_faster(pool: _Pool, shape: Shape) -> bool:
     if shifts > 1 or (taps <= 16 and math.prod(shape) <= 1 << 10):
         return True
     # Without overlap XLA does not store the winners, and finds one again for each of its taps.
-    if channels >= _MANY_CHANNELS:
+    if channels >= MANY_CHANNELS:
         return taps <= 25
     # With padding or a remainder, a loop along the pixels has branches and is not vectorised.
     is_tiled = pool.padded(shape) == shape and not any(shape[i] % pool.stride[i] for i in pool.axes)
@@ -180,37 +106,33 @@ def _gathering_is_faster(pool: _Pool, shape: Shape) -> bool:
     return channels == 1 and is_tiled and is_short
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _extreme(pool: _Pool, x: jax.Array) -> jax.Array:
-    select, start = (lax.max, -np.inf) if pool.largest else (lax.min, np.inf)
-    if _taps_are_faster(pool, _likely_shape(x)):
-        return functools.reduce(select, pool.taps(_widened(x))).astype(x.dtype)
-    result: jax.Array = lax.reduce_window(x, start, select, pool.window, pool.stride, pool.padding)
-    return result
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _extreme(pool: Pool, call: Call | None, x: jax.Array) -> jax.Array:
+    return pool.in_lax(x) if call is None else primitives.bind(call, x)
 
 
 @_extreme.defjvp
 def _extreme_jvp(
-    pool: _Pool, primals: tuple[jax.Array], tangents: tuple[jax.Array]
+    pool: Pool, call: Call | None, primals: tuple[jax.Array], tangents: tuple[jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
     (x,), (dx,) = primals, tangents
-    y = _extreme(pool, x)
+    y = _extreme(pool, call, x)
     # Written as a transpose, so that reverse mode transposes it back into `_scatter`.
     scatter = functools.partial(_scatter, pool, x.shape, _winners(pool, x))
     return y, jax.linear_transpose(scatter, y)(dx)[0]
 
 
-def _gradient(pool: _Pool, dy: jax.Array, x: jax.Array) -> jax.Array:
+def _gradient(pool: Pool, dy: jax.Array, x: jax.Array) -> jax.Array:
     return _scatter(pool, x.shape, _winners(pool, x), dy)
 
 
-def _pool_of(eqn: JaxprEqn) -> _Pool | None:
+def _pool_of(eqn: JaxprEqn) -> Pool | None:
     """The geometry of `eqn`, if it is a pool or a pool's gradient that is better done here."""
     name, params = compat.known_name(eqn), eqn.params
     if name not in _PRIMITIVES:
         return None
     is_gradient = name == "select_and_scatter_add"
-    pool = _Pool(
+    pool = Pool(
         params["select_prim"] is lax.ge_p if is_gradient else name == "reduce_window_max",
         tuple(params["window_dimensions"]),
         tuple(params["window_strides"]),
@@ -230,15 +152,26 @@ def _pool_of(eqn: JaxprEqn) -> _Pool | None:
         )
     ):
         return None
-    return pool if _gathering_is_faster(pool, _likely_shape(x)) else None
+    return pool if _gathering_is_faster(pool, likely_shape(x)) else None
+
+
+def _kernel_call(pool: Pool, x: Any, context: Context) -> Call | None:
+    """None unless our kernel is expected to run the forward pass."""
+    call, types = Call(pool, x.dtype, context.backend, recognised=True).join((x,))
+    if not context.runs_on_cpu_kernels or compat.is_partitioned(x):
+        return None
+    return call if selection.select(call, types, selection.Target("cpu")).kernels else None
+
+
+def _replacement(eqn: JaxprEqn, pool: Pool, context: Context) -> Replacement:
+    if eqn.primitive.name == "select_and_scatter_add":
+        return Replacement(eqn, functools.partial(_gradient, pool), eqn.invars)
+    call = _kernel_call(pool, aval(eqn.invars[0]), context)
+    return Replacement(eqn, functools.partial(_extreme, pool, call), eqn.invars)
 
 
 def replace(graph: Graph, context: Context) -> Graph:
     if context.platform not in ("cpu", "cuda"):
         return graph
-    replacements = []
-    for eqn in graph.eqns:
-        if pool := _pool_of(eqn):
-            function = _gradient if eqn.primitive.name == "select_and_scatter_add" else _extreme
-            replacements.append(Replacement(eqn, functools.partial(function, pool), eqn.invars))
-    return rebuild(graph, replacements)
+    pools = ((eqn, _pool_of(eqn)) for eqn in graph.eqns)
+    return rebuild(graph, [_replacement(eqn, pool, context) for eqn, pool in pools if pool])

@@ -1,4 +1,4 @@
-"""The pass that gives our kernel the large sums over pixels, tokens or examples.
+"""The pass that gives our kernel the large sums and means over pixels, tokens or examples.
 
     before:  (dy * x).sum((1, 2))
     after:   column_sums(dy, x)
@@ -63,6 +63,21 @@ def _is_stored(graph: Graph, x: Atom) -> bool:
     return eqn.primitive.name not in compat.ELEMENTWISE or len(graph.users(x)) > 1
 
 
+def _division(graph: Graph, sums: JaxprEqn, rows: int) -> JaxprEqn | None:
+    """The equation that turns these sums into means, if nothing else needs them."""
+    (user, *others), result = graph.users(sums.outvars[0]) or [None], aval(sums.outvars[0])
+    if user is None or others or len(user.outvars) != 1:
+        return None
+    after, name = aval(user.outvars[0]), compat.known_name(user)
+    if (after.size, after.dtype) != (result.size, result.dtype) or compat.is_partitioned(after):
+        return None
+    if name == "broadcast_in_dim":  # For `keepdims`.
+        places = list(user.params["broadcast_dimensions"])
+        return _division(graph, user, rows) if places == sorted(places) else None
+    is_mean = name == "div" and user.invars[0] is sums.outvars[0]
+    return user if is_mean and graph.scalar(user.invars[1]) == rows else None
+
+
 def _run(call: Call, shape: tuple[int, ...], *operands: jax.Array) -> jax.Array:
     return primitives.bind(call, *operands).reshape(shape)
 
@@ -89,11 +104,13 @@ def _replacement(graph: Graph, eqn: JaxprEqn, context: Context) -> Replacement |
     factors = _factors(graph, eqn.invars[0])
     if x.dtype.itemsize > 2 and not all(_is_stored(graph, factor) for factor in factors):
         return None
-    call = Call(ColumnSums(axes), result.dtype, context.backend, recognised=True)
+    last = _division(graph, eqn, rows) or eqn
+    problem = ColumnSums(axes, 1 if last is eqn else rows)
+    call = Call(problem, result.dtype, context.backend, recognised=True)
     call, types = call.join((*map(aval, factors), None)[:2])
     if selection.select(call, types, selection.Target(context.platform)).kernels is None:
         return None
-    return Replacement(eqn, functools.partial(_run, call, result.shape), factors)
+    return Replacement(last, functools.partial(_run, call, aval(last.outvars[0]).shape), factors)
 
 
 def replace(graph: Graph, context: Context) -> Graph:
