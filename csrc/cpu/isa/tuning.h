@@ -137,7 +137,7 @@ struct Tuning {
   Index min_fine_box_pixels = 96;
   // With packed weights, boxes of up to so many pixels are cut further only to give all threads
   // even shares. Smaller ones leave short tiles at the image's edges, which wait for the weights.
-  Index max_even_box_pixels = 128;
+  Index max_even_box_pixels = 64;
 
   // ---- Chains of convolutions
   // The share of the second-level cache that the rows of a band take, in all layers together.

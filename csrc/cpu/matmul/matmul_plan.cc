@@ -69,8 +69,8 @@ TaskShape MatmulPlan::divide_rows_finely(const Threads& threads) const {
   const bool has_runs = kernel.row_run > 1;
   const Index step = transposes_a || has_runs ? band : tuning.min_task_tiles * kernel.rows;
   const Index products = parts * matrices.batches;
-  const double cost_of_b =
-      matrices.problem.packed_rhs.data ? tuning.fetching_cost : tuning.packing_cost;
+  const bool is_packed = matrices.problem.packed_rhs.data;
+  const double cost_of_b = is_packed ? tuning.fetching_cost : tuning.packing_cost;
   Index width = blocking.columns;
   double least = std::numeric_limits<double>::infinity();
   for (Index tried = width; threads.count > 1;) {
@@ -90,8 +90,8 @@ TaskShape MatmulPlan::divide_rows_finely(const Threads& threads) const {
   const Index height = even_piece(matrices.rows, larger(smaller(tallest, tuning.task_rows), step),
                                   transposes_a || has_runs ? step : kernel.rows);
   // A task that has a block to itself packs it in any case.
-  return {height, width,
-          height < matrices.rows ? ceil_div(joined_rows(tuning, kernel), height) : 1};
+  const bool joins_freely = is_packed || height >= matrices.rows;
+  return {height, width, joins_freely ? 1 : ceil_div(joined_rows(tuning, kernel), height)};
 }
 
 // Each task packs all its chunks of B, and keeps its sums from one to the next.
