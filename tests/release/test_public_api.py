@@ -17,11 +17,11 @@ from jax_xpu_dnn.core import epilogue
 ROOT = Path(__file__).parents[2]
 OPERATIONS = ("convolution", "convolution_backward_data", "convolution_backward_weights", "matmul")
 BLOCKS = ("attention", "layer_norm", "rms_norm", "batch_norm", "group_norm", "softmax")
-BEYOND_CUDA = (*BLOCKS, *(f"{name}_backward" for name in BLOCKS), "dequantizing_matmul")
+OPERATIONS += (*BLOCKS, *(f"{name}_backward" for name in BLOCKS), "dequantizing_matmul")
 
 
-def targets(*prefixes, also=BEYOND_CUDA):
-    return {f"jax_xpu_dnn_{prefix}{name}" for prefix in prefixes for name in (*OPERATIONS, *also)}
+def targets(*prefixes):
+    return {f"jax_xpu_dnn_{prefix}{name}" for prefix in prefixes for name in OPERATIONS}
 
 
 def signature(function):
@@ -96,7 +96,7 @@ def test_the_cpu_targets():
 def test_the_cuda_targets():
     if cuda.extension.error:
         pytest.skip(cuda.extension.error)
-    assert set(cuda.extension().registrations()) == targets("", "workspace_", also=())
+    assert set(cuda.extension().registrations()) == targets("", "workspace_")
 
 
 def test_the_sycl_targets():
