@@ -36,6 +36,7 @@ add_library(cuda_backend STATIC ${GPU_SOURCES}
   sliding/channels_gradient.cu
   sliding/groups.cu
   sliding/groups_gradient.cu
+  tiles/tensor_core_tiles.cu
   toeplitz/planes.cu
   toeplitz/toeplitz.cu
   toeplitz/toeplitz_gradient.cu)

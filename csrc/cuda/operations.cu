@@ -5,6 +5,7 @@
 #include "cuda/kernels.h"
 #include "cuda/norm/norms.h"
 #include "cuda/shared/tiling.h"
+#include "cuda/tiles/tensor_core_tiles.h"
 #include "gpu/layers.h"
 #include "gpu/operations.h"
 
@@ -38,6 +39,8 @@ Choice choose(const Convolution& problem) {
   for (const Array* array : problem.factors_and_result()) {
     if (array->elements() == 0) return {};
   }
+  // These fill the tiles of the general kernels, which have tensor cores for 16 bits too.
+  if (size_of(type) == 2 && smaller(problem.channels, problem.features) >= 64) return {};
   for (const TunedKernel& kernel : kTunedKernels) {
     const auto plan = problem.pass == Pass::kWeights ? kernel.weight_gradient : kernel.convolve;
     if (Launch launch = plan(problem)) return {kernel.name, std::move(launch)};
@@ -94,6 +97,10 @@ void enqueue(const IsNorm auto& problem, Stream stream) {
   launch ? launch(stream) : gpu::run(problem, stream);
 }
 
+void enqueue(const Matmul& problem, Stream stream) {
+  gpu::run(problem, stream, tensor_core_tiles());
+}
+
 void enqueue(const DequantizingMatmul& problem, Stream stream) {
   if (reads_weights_in_place(problem)) return gpu::run(problem, stream);
   gpu::run(dequantize(problem, stream), stream);
@@ -103,7 +110,7 @@ void enqueue(const Convolution& problem, Stream stream) {
   const std::vector<Convolution> parts = without_outer_axes(problem);
   std::vector<Launch> launches;
   for (const Convolution& part : parts) launches.push_back(choose(part).launch);
-  if (launches.empty() || !launches[0]) return gpu::run(problem, stream);
+  if (launches.empty() || !launches[0]) return gpu::run(problem, stream, tensor_core_tiles());
   // The tuned kernels use 16-byte accesses wherever shapes allow them. XLA aligns every buffer so.
   for (const Array* array : problem.factors_and_result()) {
     if (!is_aligned(array->data, kVectorBytes))
@@ -138,6 +145,8 @@ PlanSummary describe(const AnyProblem& problem) {
     if (reads_weights_in_place(problem)) return {.kernel = "weights in place"};
     Stream dry = Stream::dry([](Index) { return placeholder_address(); });
     return {.kernel = "dequantized weights, " + gpu::kernel_name(dequantize(problem, dry))};
+  } else if constexpr (std::is_base_of_v<Contraction, AnyProblem>) {
+    return {.kernel = gpu::kernel_name(problem, tensor_core_tiles())};
   } else {
     return {.kernel = gpu::kernel_name(problem)};
   }

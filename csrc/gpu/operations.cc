@@ -1,54 +1,10 @@
-// Chooses a kernel and how many parts to split K into, by shapes and types alone, and adds the
-// parts up.
+// Runs the kernel that is planned for a contraction, and adds up the parts of K.
 #include "gpu/operations.h"
 
-#include <algorithm>
+#include "gpu/general/plan.h"
 
 namespace xdnn::gpu {
 namespace {
-
-// Products of 8-bit integers less their zero points are under 2^16, so this many fit in 32 bits.
-constexpr Index kMaxIntegerDepth = 1 << 15;
-// A float sum of many more terms would lose the last ones to rounding.
-constexpr Index kMaxFloatDepth = 1 << 18;
-// Copying an element to a tile's panel takes about as long as this many multiplications.
-constexpr double kLoadCost = 16;
-
-struct Plan {
-  const TileKernel* tiles = nullptr;  // Without one, the strip kernel.
-  Index parts = 1;
-};
-
-Index tile_count(const Product& product, const TileKernel& kernel) {
-  return count(product.batch) * ceil_div(count(product.rows), kernel.rows) *
-         ceil_div(count(product.columns), kernel.columns);
-}
-
-Plan make_plan(const Products& products, TileKernels device_kernels) {
-  const DType lhs = products.lhs->type, rhs = products.rhs->type;
-  const Product& product = *std::ranges::max_element(
-      products.list, {}, [](const Product& product) { return count(product.depth); });
-  const Index depth = larger(count(product.depth), 1);
-
-  Plan plan;
-  const StripWork strips = strip_work(product);
-  double lowest = strips.cost * double(depth);
-  for (const TileKernels kernels : {general_tiles(), device_kernels}) {
-    for (const TileKernel& kernel : kernels) {
-      const double step = kernel.rows * kernel.columns + kLoadCost * (kernel.rows + kernel.columns);
-      const double cost = double(tile_count(product, kernel)) *
-                          double(round_up(depth, kernel.depth)) * step / kernel.speed;
-      if (kernel.takes(lhs, rhs) && cost < lowest) lowest = cost, plan.tiles = &kernel;
-    }
-  }
-
-  const Index to_fill_the_device =
-      plan.tiles ? plan.tiles->wanted_groups / tile_count(product, *plan.tiles)
-                 : (Index{1} << 16) / strips.threads;
-  plan.parts = larger(smaller(to_fill_the_device, depth / 256),
-                      ceil_div(depth, are_integers(lhs, rhs) ? kMaxIntegerDepth : kMaxFloatDepth));
-  return plan;
-}
 
 // Adds every `kKept`-th part to each of the first `kKept`, so that no work-item adds very many.
 struct FoldParts {
@@ -110,7 +66,8 @@ void run_products(const AnyProblem& problem, Stream& stream, TileKernels device_
   const Operands operands = {view_of(*products.lhs),
                              view_of(*products.rhs),
                              {epilogue, Divisor64(epilogue.columns), partial_sums, elements},
-                             plan.parts};
+                             plan.parts,
+                             ColumnSteps::of(problem)};
   for (const Product& product : products.list)
     (plan.tiles ? plan.tiles->run : run_strips)(product, operands, stream);
   if (plan.parts > 1) add_parts(problem, operands.output, plan.parts, stream);
@@ -127,16 +84,16 @@ std::string describe(const AnyProblem& problem, TileKernels device_kernels) {
 
 }  // namespace
 
-bool has_aligned_quads(const Product& product, const Axis& axis, const FactorView& factor,
-                       Index Place::* member) {
-  if (axis.step.*member != 1 || axis.size % 4 != 0) return false;
+bool has_aligned_runs(const Product& product, const Axis& axis, const FactorView& factor,
+                      Index Place::* member, Index length) {
+  if (axis.step.*member != 1 || axis.size % length != 0) return false;
   if (member == &Place::lhs && axis.padded_axis() >= 0) return false;
   int unaligned = 0;
   for (const Axes* axes : {&product.batch, &product.rows, &product.columns, &product.depth}) {
-    for (const Axis& other : *axes) unaligned += other.step.*member % 4 != 0;
+    for (const Axis& other : *axes) unaligned += other.step.*member % length != 0;
   }
-  return unaligned == 1 && product.origin.*member % 4 == 0 &&
-         is_aligned(factor.data, 4 * size_of(factor.type));
+  return unaligned == 1 && product.origin.*member % length == 0 &&
+         is_aligned(factor.data, length * size_of(factor.type));
 }
 
 void run(const Convolution& problem, Stream& stream, TileKernels device_kernels) {

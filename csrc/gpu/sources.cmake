@@ -1,6 +1,7 @@
 # The kernels that compile both as SYCL and as CUDA.
-set(GPU_SOURCES device/epilogue.cc device/upload.cc general/products.cc general/strips.cc
-                general/tile_loop.cc operations.cc)
+set(GPU_SOURCES device/epilogue.cc device/upload.cc general/column_steps.cc general/plan.cc general/products.cc
+                general/reach.cc general/register_tiles.cc general/strips.cc general/tile_loop.cc
+                operations.cc)
 list(TRANSFORM GPU_SOURCES PREPEND "${CMAKE_CURRENT_LIST_DIR}/")
 
 # Those of layers.h.

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import jax_xpu_dnn as xdnn
+from jax_xpu_dnn.backends import cuda
 from tests.cases import Case, three_passes
 from tests.cuda.test_tuned_kernels import LAYERS
 from tests.harness import BF16, F16, F32, I8
@@ -119,3 +120,18 @@ def test_without_the_extension_auto_warns_once_and_native_raises():
     ).stderr
     assert len(re.findall("UserWarning: .*JAX_XPU_DNN_CUDA=ON", errors)) == 1
     assert re.search("ValueError: backend='native' cannot run .*JAX_XPU_DNN_CUDA=ON", errors)
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype", "kernel"),
+    [
+        (Case((8, 28, 28, 64), 64, padding=1), BF16, "bf16 tensor-core"),
+        (Case((8, 28, 28, 64), 64, padding=1), I8, "int8 tensor-core"),
+        (Case((8, 28, 28, 96), 96, kernel=7, groups=96), I8, "strips"),
+    ],
+)
+def test_only_dense_layers_get_tiles_on_tensor_cores(extension, monkeypatch, case, dtype, kernel):
+    plans, plan = [], cuda.plan
+    monkeypatch.setattr(cuda, "plan", lambda *args: plans.append(plan(*args)) or plans[-1])
+    lowered(lambda x, w: xdnn.convolution(x, w, **case.options), (case.x, case.w), dtype, "native")
+    assert kernel in plans[-1].kernel

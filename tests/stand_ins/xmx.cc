@@ -8,8 +8,9 @@ namespace xdnn::gpu {
 namespace {
 
 // As in the hardware, each lane holds one column of the sums.
-template <class Element, class Sum, int kLanes>
-struct ScalarUnit {
+template <class Element, int kLanes>
+struct ScalarUnit : XmxLayout<Element, kLanes> {
+  using Sum = SumOf<Element>;
   // Any neighbouring work-items serve, so the device needs no sub-groups of this width.
   static constexpr int kSubGroup = 0;
   struct Group {
@@ -28,10 +29,14 @@ struct ScalarUnit {
   using B = A;
   using C = Sum[kRows];
 
-  static void load_a(Group, A& a, Element* source, int stride) { a = {source, stride}; }
+  template <class Panel>
+  static void load_a(Group, A& a, Panel& panel, int line, int k, bool) {
+    a = {&panel.at(line, k), Panel::kStride};
+  }
 
-  static void load_b(Group group, B& b, Element* source, int stride) {
-    b = {source + group.get_local_linear_id() * kPacked, stride};
+  template <class Panel>
+  static void load_b(Group group, B& b, Panel& panel, int line, int k, bool) {
+    b = {&panel.at(line, k) + group.get_local_linear_id() * kPacked, Panel::kStride};
   }
 
   static void clear(Group, C& c) {

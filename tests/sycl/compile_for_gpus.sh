@@ -63,7 +63,7 @@ for target in bmg:16 pvc:16 acm-g10:8; do
     -o "$work/$device.so" &> "$log" && ! spills "$work/$device.so" "$unused|WithUsualRegisters"; then
     echo "$device: $(grep -c 'Build succeeded' "$log") kernels compiled, and none spills"
   else
-    grep -v -e '^Compilation from IR' -e '^Build succeeded' "$log" || true
+    grep -v -e '^Compilation from IR' -e '^Build succeeded' -e '^warning: in kernel' -e '^$' "$log" || true
     echo "$device: a kernel was rejected, or spills"
     status=1
   fi

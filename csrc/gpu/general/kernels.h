@@ -5,6 +5,7 @@
 
 #include "gpu/device/epilogue.h"
 #include "gpu/general/axis_table.h"
+#include "gpu/general/column_steps.h"
 
 namespace xdnn::gpu {
 
@@ -62,25 +63,28 @@ struct Operands {
   FactorView lhs, rhs;
   SumTarget output;
   Index parts;
+  ColumnSteps steps = {};
 };
 
 // Such factors have int32 sums, and all others float sums.
 inline bool are_integers(DType lhs, DType rhs) { return is_byte(lhs) && is_byte(rhs); }
 
-// Whether `factor` can be read in aligned quads along `axis`. That axis must be contiguous, have a
-// multiple of four elements and meet no padding, and all other offsets must be multiples of four.
+// Whether `factor` can be read in aligned runs of `length` elements along `axis`. That axis must be
+// contiguous and meet no padding, and its size and all other offsets must be multiples of `length`.
 // `member` selects the factor's offset in a `Place`.
-bool has_aligned_quads(const Product& product, const Axis& axis, const FactorView& factor,
-                       Index Place::* member);
+bool has_aligned_runs(const Product& product, const Axis& axis, const FactorView& factor,
+                      Index Place::* member, Index length);
 
 // The tile loop (tile_loop.h) with one microkernel.
 struct TileKernel {
   const char* name;
   int rows, columns, depth;
+  int word_bits;        // Of its offsets and positions (reach.h).
   double speed;         // On full tiles, relative to the general microkernels.
-  Index wanted_groups;  // With fewer tiles than this, K is split.
+  int cores, resident;  // It expects so many cores, with so many work-groups on each.
   bool (*takes)(DType lhs, DType rhs);
   void (*run)(const Product&, const Operands&, Stream&);
+  double unaligned_speed = speed;  // If a factor cannot be read 16 bytes at a time.
 };
 
 using TileKernels = std::span<const TileKernel>;

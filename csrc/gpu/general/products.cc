@@ -107,7 +107,6 @@ Product convolution_product(const Convolution& problem,
     if (phase.leaves(size)) {
       source.position[axis - 1] = 1;
       product.limits[axis - 1] = size;
-      product.padded = true;
     }
     append(pixels,
            {phase.outputs, sum(scaled(source, phase.step), scaled(target, phase.result_step))});

@@ -53,7 +53,6 @@ struct Product {
   Place origin = {};
   // The left factor counts as 0, whatever its zero point, where a position is not in [0, limit).
   Index limits[kSpatialAxes] = {1, 1, 1};
-  bool padded = false;
 };
 
 struct Products {

@@ -10,6 +10,13 @@
 #include "gpu/general/kernels.h"
 
 namespace xdnn::gpu {
+
+// Reading any type takes a few more registers than Battlemage gives a kernel unasked.
+template <class Element>
+struct StripRegisters {
+  static constexpr bool kManyRegisters = std::is_void_v<Element>;
+};
+
 namespace {
 
 constexpr int kStrip = 4;
@@ -114,7 +121,7 @@ struct QuadReader {
 
 // `Element` is the type of both factors if a `QuadReader` can read them, or else void.
 template <class Sum, class Element>
-struct Strips : StripTask {
+struct Strips : StripTask, StripRegisters<Element> {
   static constexpr int kThreads = 128;
   using Quad = Pack<Sum, 4>;
 
@@ -197,7 +204,7 @@ struct Strips : StripTask {
 template <class Sum, class Element>
 void launch(const StripTask& task, Stream& stream) {
   using Kernel = Strips<Sum, Element>;
-  stream.launch(Kernel{task}, ceil_div(task.threads, Kernel::kThreads));
+  stream.launch(Kernel{task, {}}, ceil_div(task.threads, Kernel::kThreads));
 }
 
 }  // namespace
@@ -232,8 +239,8 @@ void run_strips(const Product& product, const Operands& operands, Stream& stream
   const DType type = operands.lhs.type;
   if (are_integers(type, operands.rhs.type)) return launch<std::int32_t, void>(task, stream);
   if (type != operands.rhs.type ||
-      !has_aligned_quads(product, axes.lane, operands.lhs, &Place::lhs) ||
-      !has_aligned_quads(product, axes.lane, operands.rhs, &Place::rhs))
+      !has_aligned_runs(product, axes.lane, operands.lhs, &Place::lhs, 4) ||
+      !has_aligned_runs(product, axes.lane, operands.rhs, &Place::rhs, 4))
     return launch<float, void>(task, stream);
   if (type == DType::kBF16) return launch<float, BFloat16>(task, stream);
   if (type == DType::kF16) return launch<float, Float16>(task, stream);

@@ -22,21 +22,60 @@ class CpuMicrokernel {
   };
 
  public:
-  using Sum = float;
-  static constexpr int kThreads = 1, kRows = 128, kColumns = 256, kDepth = 64;
+  using Word = std::uint64_t;
+  static constexpr int kPlainLoops = 0;
+  static constexpr int kThreads = 1, kRows = 128, kColumns = 256, kDepth = 64, kStages = 1;
   // The last block ends in rows that stay 0.
   static constexpr int kStoredRows = round_up(kRows, kBlockRows);
 
-  struct alignas(Vector) LhsPanel {
+  // What the two panels share. `Layout` has `kAlongDepth`, `kLines` and `at(line, k)`.
+  template <class Layout>
+  struct Panel : Layout {
+    using Element = float;
+    using Layout::kAlongDepth, Layout::kLines;
+    static constexpr int kDepth = CpuMicrokernel::kDepth;
+
+    static constexpr unsigned run(bool along_depth) {
+      return along_depth == kAlongDepth ? kWidth : 1;
+    }
+    XDNN_DEVICE float& at(int line, int k, bool) { return Layout::at(line, k); }
+
+    // Moves whole vectors of f32 that lie as the panel needs them.
+    template <class Loader>
+    XDNN_DEVICE bool copies(const Loader& loader, const Reach<Word>* terms) {
+      if (loader.factor.type != DType::kF32 || loader.access.run < kWidth ||
+          loader.access.along_depth != kAlongDepth)
+        return false;
+      constexpr unsigned kCount = kLines * kDepth;
+      const auto line = [](unsigned i) { return kAlongDepth ? i / kDepth : i % kLines; };
+      const auto k = [](unsigned i) { return kAlongDepth ? i % kDepth : i / kLines; };
+      const auto source = [&](unsigned i) {
+        return loader.source(loader.lines.reach[line(i)], terms[k(i)]);
+      };
+      const auto* values = reinterpret_cast<const float*>(loader.factor.data);
+#pragma unroll 1
+      for (unsigned i = 0; i < kCount; i += kWidth) {
+        // Prefetch, since there is no other work-item to run while this one waits for memory.
+        if (const unsigned later = i + 32 * kWidth; later < kCount)
+          prefetch(values + Index(source(later).offset));
+        Vector v = 0;
+        if (source(i).real)
+          v = reinterpret_cast<const Unaligned*>(values + source(i).offset)->vector;
+        reinterpret_cast<Vector&>(Layout::at(line(i), k(i))) = v;
+      }
+      return true;
+    }
+  };
+
+  struct alignas(Vector) LhsLayout {
     static constexpr bool kAlongDepth = true;
     static constexpr int kLines = kRows;
     float values[kStoredRows][kDepth];
 
     XDNN_DEVICE float& at(int row, int k) { return values[row][k]; }
-    XDNN_DEVICE void put(int row, int k, float value) { at(row, k) = value; }
   };
 
-  struct alignas(Vector) RhsPanel {
+  struct alignas(Vector) RhsLayout {
     static constexpr bool kAlongDepth = false;
     static constexpr int kLines = kColumns;
     float values[kColumns / kWidth][kDepth + 1][kWidth];  // The extra row avoids cache conflicts.
@@ -44,75 +83,50 @@ class CpuMicrokernel {
     XDNN_DEVICE float& at(unsigned column, int k) {
       return values[column / kWidth][k][column % kWidth];
     }
-    XDNN_DEVICE void put(int column, int k, float value) { at(column, k) = value; }
+  };
+
+  struct Stage {
+    Panel<LhsLayout> lhs;
+    Panel<RhsLayout> rhs;
   };
 
   struct Memory {
-    LhsPanel lhs;
-    RhsPanel rhs;
+    Stage stages[kStages];
     Vector sums[kColumns / kWidth][kStoredRows];
   };
 
-  // Moves whole vectors of f32 that lie as the panel needs them.
-  template <class Loader, class Panel>
-  static XDNN_DEVICE bool copies(const Loader& loader, Panel& panel) {
-    constexpr bool kAlongDepth = Panel::kAlongDepth;
-    if (loader.factor.type != DType::kF32 || loader.access.run < kWidth ||
-        loader.access.along_depth != kAlongDepth)
-      return false;
-    constexpr unsigned kCount = Panel::kLines * kDepth;
-    const auto line = [](unsigned i) { return kAlongDepth ? i / kDepth : i % Panel::kLines; };
-    const auto k = [](unsigned i) { return kAlongDepth ? i % kDepth : i / Panel::kLines; };
-    const auto* values = reinterpret_cast<const float*>(loader.factor.data);
-#pragma unroll 1
-    for (unsigned i = 0; i < kCount; i += kWidth) {
-      // Prefetch, since there is no other work-item to run while this one waits for memory.
-      if (const unsigned later = i + 32 * kWidth; later < kCount)
-        prefetch(values + loader.offset(line(later), k(later)));
-      Vector v = 0;
-      if (loader.is_real(line(i), k(i)))
-        v = reinterpret_cast<const Unaligned*>(values + loader.offset(line(i), k(i)))->vector;
-      reinterpret_cast<Vector&>(panel.at(line(i), k(i))) = v;
-    }
-    return true;
-  }
-
   static bool takes(DType lhs, DType rhs) { return !are_integers(lhs, rhs); }
 
-  XDNN_DEVICE CpuMicrokernel(Item, Memory& memory, const Line* lines, const Operands&)
-      : memory_(memory),
-        rows_(real_lines(lines, kRows)),
-        columns_(real_lines(lines + kRows, kColumns)) {
+  XDNN_DEVICE CpuMicrokernel(Item, Memory& memory, const TileOutput& output)
+      : memory_(memory), rows_(output.row_count), columns_(output.column_count) {
     __builtin_memset(memory.sums, 0, sizeof(Vector) * kStoredRows * ceil_div(columns_, kWidth));
-    __builtin_memset(memory.lhs.values + kRows, 0, sizeof(float) * (kStoredRows - kRows) * kDepth);
+    __builtin_memset(memory.stages[0].lhs.values + kRows, 0,
+                     sizeof(float) * (kStoredRows - kRows) * kDepth);
   }
 
-  XDNN_DEVICE void multiply(Memory&) {
+  template <class Lhs, class Rhs, class Fetch>
+  XDNN_DEVICE void multiply(Stage&, Directions, const Lhs&, const Rhs&, Fetch fetch) {
+    fetch();
     for (int strip = 0; strip * kWidth < columns_; ++strip) {
       for (int row = 0; row < rows_; row += kBlockRows) multiply_block(row, strip);
     }
   }
 
-  template <class Store>
-  XDNN_DEVICE void drain(Store store) {
+  template <class Lhs, class Rhs>
+  XDNN_DEVICE void drain(const Lhs&, const Rhs&, const TileOutput& output) {
     for (int row = 0; row < rows_; ++row) {
 #pragma unroll 1
       for (int column = 0; column < columns_; column += 4) {
         const auto* quads = reinterpret_cast<const Float4*>(&memory_.sums[column / kWidth][row]);
-        store(row, column, quads[column % kWidth / 4]);
+        output.store(row, column, quads[column % kWidth / 4]);
       }
     }
   }
 
  private:
-  static XDNN_DEVICE int real_lines(const Line* lines, int count) {
-    while (lines[count - 1].position[0] == kOutside) --count;
-    return count;
-  }
-
   XDNN_DEVICE void multiply_block(int row, int strip) {
-    const auto* a = memory_.lhs.values + row;
-    const auto* b = reinterpret_cast<const Vector*>(memory_.rhs.values[strip]);
+    const auto* a = memory_.stages[0].lhs.values + row;
+    const auto* b = reinterpret_cast<const Vector*>(memory_.stages[0].rhs.values[strip]);
     Vector sums[kBlockRows];
 #pragma unroll
     for (int i = 0; i < kBlockRows; ++i) sums[i] = memory_.sums[strip][row + i];

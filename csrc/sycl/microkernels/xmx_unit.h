@@ -1,4 +1,4 @@
-// The matrix unit that xmx.h describes, through `joint_matrix`.
+// The matrix unit that gpu/general/matrix_microkernel.h describes, through `joint_matrix`.
 #pragma once
 
 #include "sycl/microkernels/xmx.h"
@@ -7,8 +7,9 @@ namespace xdnn::gpu {
 
 namespace matrix = sycl::ext::oneapi::experimental::matrix;
 
-template <class Element, class Sum, int kLanes>
-struct XmxUnit {
+template <class Element, int kLanes>
+struct XmxUnit : XmxLayout<Element, kLanes> {
+  using Sum = SumOf<Element>;
   using Value = std::conditional_t<
       std::is_same_v<Element, BFloat16>, sycl::ext::oneapi::bfloat16,
       std::conditional_t<std::is_same_v<Element, Float16>, sycl::half, std::int8_t>>;
@@ -29,12 +30,16 @@ struct XmxUnit {
                                     sycl::access::decorated::no>(address);
   }
 
-  static XDNN_DEVICE void load_a(Group group, A& a, Element* source, int stride) {
-    matrix::joint_matrix_load(group, a, local(reinterpret_cast<Value*>(source)), stride);
+  template <class Panel>
+  static XDNN_DEVICE void load_a(Group group, A& a, Panel& panel, int line, int k, bool) {
+    matrix::joint_matrix_load(group, a, local(reinterpret_cast<Value*>(&panel.at(line, k))),
+                              Panel::kStride);
   }
 
-  static XDNN_DEVICE void load_b(Group group, B& b, Element* source, int stride) {
-    matrix::joint_matrix_load(group, b, local(reinterpret_cast<Value*>(source)), stride);
+  template <class Panel>
+  static XDNN_DEVICE void load_b(Group group, B& b, Panel& panel, int line, int k, bool) {
+    matrix::joint_matrix_load(group, b, local(reinterpret_cast<Value*>(&panel.at(line, k))),
+                              Panel::kStride);
   }
 
   static XDNN_DEVICE void clear(Group group, C& c) { matrix::joint_matrix_fill(group, c, Sum{}); }
