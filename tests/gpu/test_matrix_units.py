@@ -1,4 +1,4 @@
-"""The microkernel for matrix units: on tensor cores, and under SYCL on a scalar stand-in for XMX."""
+"""The microkernel for matrix units: on tensor cores, and under SYCL on a stand-in for XMX."""
 
 import itertools
 import re
