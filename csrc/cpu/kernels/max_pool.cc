@@ -10,7 +10,7 @@ XDNN_INLINE Bytes maximum(Bytes a, Bytes b) { return a > b ? a : b; }
 XDNN_INLINE Floats maximum(Floats a, Floats b) {
   // The two differ only for zeros of unlike signs, and for NaN.
   const Floats greater = Floats(Words(Simd::max(a, b)) & Words(Simd::max(b, a)));
-  return (a == a) & (b == b) ? greater : a + b;
+  return ((a == a) & (b == b)) ? greater : a + b;
 }
 
 template <class Values>
