@@ -157,9 +157,9 @@ def _pool_of(eqn: JaxprEqn) -> Pool | None:
 
 def _kernel_call(pool: Pool, x: Any, context: Context) -> Call | None:
     """None unless our kernel is expected to run the forward pass."""
-    call, types = Call(pool, x.dtype, context.backend, recognised=True).join((x,))
     if not context.runs_on_cpu_kernels or compat.is_partitioned(x):
         return None
+    call, types = Call(pool, x.dtype, context.backend, recognised=True).join((x,))
     return call if selection.select(call, types, selection.Target("cpu")).kernels else None
 
 
