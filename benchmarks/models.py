@@ -20,6 +20,15 @@ IN_TORCH = {"eager": "PyTorch", "compiled": "torch.compile"}
 PEERS = IN_TORCH | {"jax": "stock JAX", "inside": "ours inside grad"}
 
 
+def torch_step(name, dtype, batch, peer, device="cpu"):
+    torch, torch_zoo = common.torch(), importlib.import_module("models.torch_zoo")
+    torch_dtype = {"f32": torch.float32, "bf16": torch.bfloat16}[dtype]
+    torch.backends.cudnn.benchmark = True
+    return torch_zoo.gradient_step(
+        name, batch, torch_dtype, compiled=peer == "compiled", device=device
+    )
+
+
 def _contenders(name, dtype, options):
     """Each has been compiled."""
     step, args = zoo.gradient_step(name, options.batch, common.DTYPES[dtype])
@@ -33,12 +42,7 @@ def _contenders(name, dtype, options):
             tolerance = common.tolerance(common.DTYPES[dtype])
             common.check_agreement(f"the loss of {name}", loss, runs[peer]()[0][0], tolerance)
             continue
-        torch, torch_zoo = common.torch(), importlib.import_module("models.torch_zoo")
-        torch_dtype = {"f32": torch.float32, "bf16": torch.bfloat16}[dtype]
-        torch.backends.cudnn.benchmark = True
-        runs[peer] = torch_zoo.gradient_step(
-            name, options.batch, torch_dtype, compiled=peer == "compiled", device=options.device
-        )
+        runs[peer] = torch_step(name, dtype, options.batch, peer)
         if peer == "compiled":
             runs[peer]()
     return runs
@@ -75,7 +79,7 @@ def _print_table(dtype, rows, options):
     table = timing.Table(header + [f"best {best} / ours"] * bool(rivals), options.networks)
     ratios = {}
     for _, name, times in rows:
-        cells = list(map(timing.milliseconds, times.values()))
+        cells = [timing.milliseconds(times[who]) for who in ("ours", *options.peers)]
         if rivals:
             ratios[name] = min(map(times.get, rivals)) / times["ours"]
             cells.append(f"{ratios[name]:.2f}")
@@ -84,30 +88,35 @@ def _print_table(dtype, rows, options):
         timing.summary(f"Our speed over the best {best}", ratios)
 
 
-def parser(description):
+def parser(description, peers):
     """Its defaults are for a processor. The last column compares with the best of the `rivals`."""
     result = argparse.ArgumentParser(description=description)
-    result.set_defaults(device="cpu", rivals=IN_TORCH)
+    result.set_defaults(rivals=IN_TORCH)
     add = result.add_argument
     add("--networks", nargs="+", choices=zoo.NETWORKS, default=list(zoo.NETWORKS))
     add("--dtypes", nargs="+", choices=common.DTYPES, default=["f32"])
-    add("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    add("--peers", nargs="*", choices=peers, default=list(peers))
     add("--batch", type=int, default=max(4, timing.cores()), help="of an image classifier")
     add("--seconds", type=float, default=3, help="for each contender")
-    add("--jobs", type=int, default=timing.cores(), help="how many rows compile together")
     return result
 
 
-def report(options, machine):
+def report(options, machine, rows):
+    """Prints a table for each type. A row has the type, the network and the times."""
     packages = ["jax"] + ["torch"] * bool({*options.peers} & {*IN_TORCH})
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     print(f"Gradients of all parameters at batch {options.batch}; {machine}; {versions}.")
-    for dtype, rows in itertools.groupby(_rows(options), key=lambda row: row[0]):
-        _print_table(dtype, rows, options)
+    for dtype, of_type in itertools.groupby(rows, key=lambda row: row[0]):
+        _print_table(dtype, of_type, options)
 
 
 def main():
-    report(parser(__doc__).parse_args(), timing.processor())
+    arguments = parser(__doc__, PEERS)
+    arguments.add_argument(
+        "--jobs", type=int, default=timing.cores(), help="how many rows compile together"
+    )
+    options = arguments.parse_args()
+    report(options, timing.processor(), _rows(options))
 
 
 if __name__ == "__main__":

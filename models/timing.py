@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import platform
 import statistics
@@ -13,6 +14,7 @@ from typing import Any, ClassVar
 import jax
 
 Run = Callable[[], Any]
+Turn = Callable[[float], list[float]]  # Runs for some seconds, and gives the time of each call.
 
 _ROUNDS = 5
 
@@ -32,7 +34,7 @@ def _wait_for_idle_threads(window: float = 0.012, tries: int = 40) -> None:
             return
 
 
-def _turn(run: Run, seconds: float) -> list[float]:
+def turn(run: Run, seconds: float) -> list[float]:
     """At least one time. The first call wakes the threads, so it counts only if it is alone."""
     _wait_for_idle_threads()
     end = time.perf_counter() + seconds
@@ -42,22 +44,28 @@ def _turn(run: Run, seconds: float) -> list[float]:
     return times[1:] or times
 
 
+def take_turns(turns: Mapping[str, Turn], seconds: float) -> dict[str, float]:
+    """The median time of each contender, which runs for about `seconds` in all.
+
+    They alternate, so a change in the machine's load reaches all. One whose single calls are long
+    sits out the later rounds.
+    """
+    times: dict[str, list[float]] = {name: [] for name in turns}
+    for _ in range(_ROUNDS):
+        for name, take in turns.items():
+            if sum(times[name]) < 3 * seconds:
+                times[name] += take(seconds / _ROUNDS)
+    return {name: statistics.median(taken) for name, taken in times.items()}
+
+
 def measure(
     contenders: Mapping[str, Run], seconds: float = 1.0, *, warm: bool = False
 ) -> dict[str, float]:
-    """Each contender's median seconds per call, after a first call unless all are `warm`.
-
-    They take turns, so a change in the machine's load reaches all. Each runs for about `seconds`;
-    one whose single calls are long sits out the later rounds.
-    """
+    """Each contender's median seconds per call, after a first call unless all are `warm`."""
     for run in () if warm else contenders.values():
         once(run)
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(_ROUNDS):
-        for name, run in contenders.items():
-            if sum(times[name]) < 3 * seconds:
-                times[name] += _turn(run, seconds / _ROUNDS)
-    return {name: statistics.median(taken) for name, taken in times.items()}
+    turns = {name: functools.partial(turn, run) for name, run in contenders.items()}
+    return take_turns(turns, seconds)
 
 
 def fastest(variants: Sequence[Run]) -> Run:
@@ -67,7 +75,7 @@ def fastest(variants: Sequence[Run]) -> Run:
 
     def trial(run: Run) -> float:
         first = once(run)
-        return first if first > 1 else min(_turn(run, 0.05))
+        return first if first > 1 else min(turn(run, 0.05))
 
     return min(variants, key=trial)
 
