@@ -126,6 +126,21 @@ def test_a_result_overwrites_only_a_residual_that_nothing_else_needs(depth):
     assert aliases == (depth <= 576)
 
 
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+@pytest.mark.parametrize("columns", [40, 48, 96, 104])
+def test_any_steps_read_an_overwritten_operand_once(columns, dtype):
+    def fn(weights, x):
+        first, second, bias = weights
+        y = x @ first
+        y = y + 0.5 * (x @ second + bias)
+        return y * jax.nn.sigmoid(x @ second[::-1])
+
+    shapes = (33, 40), (40, columns), (40, columns), (columns,)
+    x, *weights = (jnp.asarray(random(shape, dtype, i)) / 2 for i, shape in enumerate(shapes))
+    frozen = check(fn, weights, x, tolerance=2e-5 if dtype == F32 else 2e-2)
+    assert "output_operand_alias<" in jax.jit(frozen).lower(x).as_text()
+
+
 def test_a_residual_that_xla_finds_equal_to_the_input_stays_right():
     def fn(w, x):
         return conv(jnp.sin(x), w) + jnp.sin(x)

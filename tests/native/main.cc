@@ -169,6 +169,16 @@ void check_problem(Index seed, bool only_new_kinds) {
   }
 }
 
+// A result may take the place of a step's operand.
+void check_overwriting(Request layer, const Outcome& apart, int threads) {
+  const Tensor& result = layer.results[0];
+  for (Index i = 2; i < std::ssize(layer.operands); ++i) {
+    if (layer.operands[i].shape != result.shape || layer.operands[i].type != result.type) continue;
+    layer.overwritten = i;
+    require_same_bits(run(layer, threads, Timing::kThreads, Guard::kBefore), apart);
+  }
+}
+
 // Packed weights give the right values, and a chain the bits of its layers in turn.
 void check_frozen_layers(Index seed, bool large) {
   Random random(seed << 16);
@@ -184,6 +194,7 @@ void check_frozen_layers(Index seed, bool large) {
     last = run_alone(layer, Guard::kAfter);
     require(last.code == XLA_FFI_Error_Code_OK, last.message);
     if (!large) require_right(last, expected);
+    if (layer.attributes.contains("packed_shape")) check_overwriting(layer, last, seed % 3);
   }
   Request chain = chained(layers);
   announce(seed, chain);

@@ -55,8 +55,9 @@ Request random_layer(Random& random, const Tensor& x, Index features, bool depth
     add_requantization(random, layer);
     return layer;
   }
-  layer.attributes["steps"] = std::string(random.of({"add,add", "add,add,relu6", "mul,add,silu"}));
-  for (int i = 0; i < 2; ++i) add(kF32, broadcastable(random, y));
+  layer.attributes["steps"] = std::string(
+      random.of({"add,add", "add,add,relu6", "mul,add,silu", "add,sigmoid,mul", "add,tanh,add"}));
+  for (int i = 0; i < 2; ++i) add(random.of({kF32, x.type}), broadcastable(random, y));
   return layer;
 }
 

@@ -107,6 +107,7 @@ struct Request {
   std::string target;
   std::vector<Tensor> operands = {}, results = {};
   std::map<std::string, Attribute> attributes = {};
+  Index overwritten = -1;  // The operand whose buffer the first result takes, if any.
 
   template <class T>
   const T& get(const std::string& name) const {

@@ -152,6 +152,11 @@ Outcome call(const Request& request, Pool& pool, Guard guard) {
   CallFrame built(request, [&](const Tensor& tensor, bool is_result) {
     return (is_result ? results : operands).emplace_back(tensor, guard, is_result).data();
   });
+  if (request.overwritten >= 0) {
+    auto* const shared = static_cast<unsigned char*>(results.front().data());
+    std::ranges::copy(request.operands[request.overwritten].bytes, shared);
+    static_cast<XLA_FFI_Buffer*>(built.frame.args.args[request.overwritten])->data = shared;
+  }
   built.frame.ctx = reinterpret_cast<XLA_FFI_ExecutionContext*>(&pool);
   const std::unique_ptr<XLA_FFI_Error> error((InHandler(true), handler(&built.frame)));
   Outcome outcome = {error ? error->code : XLA_FFI_Error_Code_OK, error ? error->message : "", {}};

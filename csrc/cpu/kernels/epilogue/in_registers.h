@@ -25,6 +25,10 @@ struct TwoRows {
 
   XDNN_INLINE Index value_bytes() const { return form == kF32 ? 4 : 2; }
 
+  XDNN_INLINE TwoRows from(Index column) const {
+    return {upper + column * value_bytes(), lower + column * value_bytes(), form, {}};
+  }
+
   template <DType Type>
   XDNN_INLINE Quad load_as_type(Index column) const {
     const auto values = [&](const Byte* row, Index vector) {
@@ -97,9 +101,9 @@ XDNN_INLINE void apply_to_quad(Quad& v, const Instruction& step, Index column) {
   }
 }
 
-// Rows shorter than kQuadColumns go through padded copies.
+// Takes fewer than kQuadColumns, from `column` on, through padded copies.
 inline void run_on_short_rows(const TwoRows& rows, const Instruction* first, const Instruction* end,
-                              Index columns) {
+                              Index column, Index columns) {
   Instruction copies[kMostRegisterSteps + 2];
   Quad padded[kMostRegisterSteps + 3];
   const auto copy = [&](const TwoRows& to, const TwoRows& from) {
@@ -112,7 +116,7 @@ inline void run_on_short_rows(const TwoRows& rows, const Instruction* first, con
   };
   const auto pad = [&](TwoRows& array, Quad& room, bool is_read) {
     if (!array.upper) return;
-    const TwoRows original = array;
+    const TwoRows original = array.from(column);
     array.upper = reinterpret_cast<Byte*>(room.at), array.lower = array.upper + 2 * kVectorBytes;
     if (is_read) room = {}, copy(array, original);
   };
@@ -123,7 +127,7 @@ inline void run_on_short_rows(const TwoRows& rows, const Instruction* first, con
   for (Index i = 0; i < count; ++i) pad((copies[i] = first[i]).array, padded[i], !first[i].stores);
   run_instructions(sums, copies, copies + count, kQuadColumns);
   for (Index i = 0; i < count; ++i) {
-    if (first[i].stores) copy(first[i].array, copies[i].array);
+    if (first[i].stores) copy(first[i].array.from(column), copies[i].array);
   }
 }
 
@@ -163,6 +167,8 @@ inline void finish_in_registers(const Epilogue& epilogue, const Sums& sums) {
   const auto store_of = [](DType type) {
     return Instruction{true, {}, {{}, {}, form_of(type), {}}, 0};
   };
+  // If the result overwrites an operand, no column may be computed twice.
+  bool may_overlap = true;
   for (Index index = 0;; ++index) {
     if (epilogue.accumulator.data && index == epilogue.kept_after)
       *(keep = end++) = store_of(epilogue.accumulator_type);
@@ -171,6 +177,7 @@ inline void finish_in_registers(const Epilogue& epilogue, const Sums& sums) {
     Instruction& next = *end++ = {false, step->op, {{}, {}, TwoRows::kConstant, {}}, 0};
     if (step->operand_count == 0) continue;
     const StepOperand& operand = step->operands[0];
+    may_overlap &= operand.data != epilogue.result.data;
     if (operand.column_stride) next.array.form = form_of(operand.type);
     if (operand.axis_count) {
       *moving_end++ = {&operand, &next.array};
@@ -194,7 +201,7 @@ inline void finish_in_registers(const Epilogue& epilogue, const Sums& sums) {
       aim(*each->array, *each->operand, upper, lower, sums.column);
     TwoRows rows = {sums.rows[m], sums.rows[second], form_of(sums.type), {}};
     Index columns = sums.columns;
-    if (second == m && columns >= 2 * kQuadColumns) {
+    if (may_overlap && second == m && columns >= 2 * kQuadColumns) {
       // The last of an odd count of rows. Its right half stands for the lower row.
       const Index shift = columns / kQuadColumns / 2 * kQuadColumns;
       rows.lower += shift * rows.value_bytes(), columns -= shift;
@@ -202,7 +209,9 @@ inline void finish_in_registers(const Epilogue& epilogue, const Sums& sums) {
         if (each->array.lower) each->array.lower += shift * each->array.value_bytes();
       }
     }
-    (columns < kQuadColumns ? run_on_short_rows : run_instructions)(rows, program, end, columns);
+    const Index ragged = may_overlap && columns >= kQuadColumns ? 0 : columns % kQuadColumns;
+    if (ragged < columns) run_instructions(rows, program, end, columns - ragged);
+    if (ragged > 0) run_on_short_rows(rows, program, end, columns - ragged, ragged);
   }
 }
 
