@@ -151,6 +151,21 @@ def test_casts_and_moves_run_once_and_all_shapes_share_them(layer):
     assert_same(frozen(x[:20]), fn(weights, x[:20]))
 
 
+def test_both_halves_of_a_gate_are_packed_once_for_all_shapes():
+    def fn(weights, x):
+        return jax.nn.glu(x @ weights[0] + weights[1])
+
+    *weights, few, many = random((48, 80), (80,), (2, 48), (900, 48))
+    frozen = check(fn, weights, few)
+    assert_same(frozen(many), fn(weights, many), 2e-5)
+    assert ("add", "sigmoid", "mul") in [record.steps for record in xdnn.explain(frozen)(many)]
+    first, second = (
+        {id(array) for array in stored_arrays(frozen, x) if array.dtype == np.uint32}
+        for x in (few, many)
+    )
+    assert len(first) == 2 and first == second
+
+
 def test_broadcasts_and_masks_are_not_stored():
     def fn(b, x):
         return jnp.where(jnp.tri(64, dtype=bool), x, jnp.broadcast_to(2 * b, x.shape) + 1)

@@ -37,20 +37,21 @@ def _product(eqn: JaxprEqn | None) -> Matmul | None:
         return None
     lhs, rhs, result = arrays = [aval(atom) for atom in (*eqn.invars, *eqn.outvars)]
     is_plain = lhs.dtype == rhs.dtype and result.dtype in FLOAT_TYPES and not result.weak_type
-    if not is_plain or not all(map(_is_whole, arrays)):
+    if not is_plain or any(map(compat.is_partitioned, arrays)):
         return None
     return from_dimension_numbers(eqn.params["dimension_numbers"], lhs.ndim, rhs.ndim)
 
 
-def _is_whole(array: Any) -> bool:
-    return all(isinstance(size, int) for size in array.shape) and not compat.is_partitioned(array)
-
-
-def _pays(whole: Any, axis: int, sizes: Shape) -> bool:
-    if not _is_whole(whole) or any(map(jax.export.is_symbolic_dim, sizes)):
+def _has_wide_parts(whole: Any, axis: int, sizes: Shape) -> bool:
+    if compat.is_partitioned(whole) or any(map(jax.export.is_symbolic_dim, sizes)):
         return False
-    is_large = whole.size >= _FEWEST_ELEMENTS and min(sizes) >= _FEWEST_COLUMNS
-    return is_large and axis == whole.ndim - 1 and len(sizes) <= _MOST_PARTS
+    return min(sizes) >= _FEWEST_COLUMNS and axis == whole.ndim - 1 and len(sizes) <= _MOST_PARTS
+
+
+def _pays(whole: Any, copied: Any) -> bool:
+    """Whether to copy the one array, so that the `whole` need not be."""
+    is_known = isinstance(whole.size, int) and isinstance(copied.size, int)
+    return is_known and whole.size >= max(_FEWEST_ELEMENTS, 2 * copied.size)
 
 
 def _dot(params: Any, lhs: jax.Array, rhs: jax.Array, **changes: Any) -> jax.Array:
@@ -69,7 +70,7 @@ def _forward(
 def _before_split(graph: Graph, split: JaxprEqn) -> list[Replacement]:
     (whole,), axis, biases = split.invars, split.params["axis"], []
     sizes = tuple(aval(part).shape[axis] for part in split.outvars)
-    if not isinstance(whole, Var) or not _pays(aval(whole), axis, sizes):
+    if not isinstance(whole, Var) or not _has_wide_parts(aval(whole), axis, sizes):
         return []
     eqn = graph.producer(whole)
     if eqn and compat.known_name(eqn) == "add" and len(graph.users(whole)) == 1:
@@ -79,8 +80,12 @@ def _before_split(graph: Graph, split: JaxprEqn) -> list[Replacement]:
         eqn, biases = graph.producer(product), [bias]
     if eqn is None or (problem := _product(eqn)) is None or len(graph.users(eqn.outvars[0])) > 1:
         return []
-    label, is_smaller = problem.result[-1], 2 * aval(eqn.invars[1]).size <= aval(whole).size
-    if label in problem.lhs or not is_smaller or aval(eqn.outvars[0]) != aval(whole):
+    label, w = problem.result[-1], eqn.invars[1]
+    # Constant weights are copied only once. A gate's are split whatever the input's size, so that
+    # a frozen model's programs share them.
+    is_fixed_gate = len(sizes) == 2 and graph.is_constant(w)
+    pays = is_fixed_gate or _pays(aval(whole), aval(w))
+    if label in problem.lhs or not pays or aval(eqn.outvars[0]) != aval(whole):
         return []
     run = functools.partial(_forward, tuple(eqn.params.items()), problem.rhs.index(label), sizes)
     return [Replacement(split, run, [*eqn.invars, *biases], source=eqn)]
@@ -109,15 +114,16 @@ def _from_parts(eqn: JaxprEqn | None, whole: Var, parts: Sequence[Any]) -> Repla
         return None
     last, params = aval(whole).ndim - 1, tuple(eqn.params.items())
     if compat.known_name(eqn) == "reduce_sum" and last not in eqn.params["axes"]:
-        return Replacement(eqn, functools.partial(_summed, tuple(eqn.params["axes"])), parts)
+        run = functools.partial(_summed, tuple(eqn.params["axes"]))
+        return Replacement(eqn, run, parts) if _pays(aval(whole), aval(eqn.outvars[0])) else None
     if (problem := _product(eqn)) is None:
         return None
     side, result = eqn.invars.index(whole), aval(eqn.outvars[0])
     labels, other = (problem.lhs, problem.rhs), eqn.invars[1 - side]
     label = labels[side][last]
-    if label not in labels[1 - side] and 2 * result.size <= aval(whole).size:
+    if label not in labels[1 - side] and _pays(aval(whole), result):
         run = functools.partial(_side_by_side, params, side, problem.result.index(label))
-    elif label not in problem.result and side == 0 and 2 * aval(other).size <= aval(whole).size:
+    elif label not in problem.result and side == 0 and _pays(aval(whole), aval(other)):
         run = functools.partial(_added_up, params, result.dtype, problem.rhs.index(label))
     else:
         return None
@@ -127,7 +133,8 @@ def _from_parts(eqn: JaxprEqn | None, whole: Var, parts: Sequence[Any]) -> Repla
 def _after_concatenation(graph: Graph, eqn: JaxprEqn) -> list[Replacement]:
     """All its users or none, since only then is it no longer written."""
     (whole,), axis = eqn.outvars, eqn.params["dimension"]
-    if not _pays(aval(whole), axis, tuple(aval(part).shape[axis] for part in eqn.invars)):
+    sizes = tuple(aval(part).shape[axis] for part in eqn.invars)
+    if not _has_wide_parts(aval(whole), axis, sizes):
         return []
     found = [_from_parts(user, whole, eqn.invars) for user in graph.users(whole)]
     return [each for each in found if each] if all(found) else []
