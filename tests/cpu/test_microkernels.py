@@ -20,6 +20,7 @@ OPERANDS = {
     "bfloat16": (BF16, BF16),
     "int16": (U8, I8),
     "uint8": (U8, I8),
+    "int8": (I8, I8),
 }
 
 

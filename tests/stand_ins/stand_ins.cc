@@ -8,12 +8,14 @@ namespace {
 
 using ByteTypes = IntegerTypes<DType::kU8, DType::kI8>;
 
+template <DType A>
 std::uint32_t add_words(std::uint32_t sum, std::uint32_t a, std::uint32_t b) {
-  for (int shift = 0; shift < 32; shift += 8)
-    sum += std::uint8_t(a >> shift) * std::int8_t(b >> shift);
+  using Left = std::conditional_t<A == DType::kI8, std::int8_t, std::uint8_t>;
+  for (int shift = 0; shift < 32; shift += 8) sum += Left(a >> shift) * std::int8_t(b >> shift);
   return sum;
 }
 
+template <DType>
 float add_words(float sum, std::uint32_t a, std::uint32_t b) {
   sum += bits_as<float>(a & 0xffff0000) * bits_as<float>(b & 0xffff0000);
   return sum + bits_as<float>(a << 16) * bits_as<float>(b << 16);
@@ -24,7 +26,7 @@ struct ByLane : Types {
   using Sums = Vector<typename Types::Sum>;
   static Sums add_product(Sums sums, Words a, Words b) {
     for (int lane = 0; lane < kLanes<float>; ++lane)
-      sums[lane] = add_words(sums[lane], a[lane], b[lane]);
+      sums[lane] = add_words<Types::kA>(sums[lane], a[lane], b[lane]);
     return sums;
   }
 };
@@ -66,7 +68,8 @@ struct ScalarUnit {
     for (int m = 0; m < kTileRows; ++m) {
       for (int k = 0; k < kTileRows; ++k) {
         for (int n = 0; n < kTileRows; ++n) {
-          c[m][n] = bits_as<std::uint32_t>(add_words(bits_as<Sum>(c[m][n]), a[m][k], b[k][n]));
+          c[m][n] =
+              bits_as<std::uint32_t>(add_words<Type>(bits_as<Sum>(c[m][n]), a[m][k], b[k][n]));
         }
       }
     }
@@ -77,8 +80,10 @@ constexpr Microkernel kVnni[] = {outer_kernel<ByLane<ByteTypes>, 6, 4>("int8 VNN
 using Quads = QuadArithmetic<ByLane<ByteTypes>>;
 constexpr QuantizedKernels kVnniGroups = quantized_kernels<Quads, Quads>("VNNI stand-in");
 constexpr Microkernel kBf16[] = {outer_kernel<ByLane<Bf16Types>, 6, 4>("bf16 stand-in")};
-constexpr Microkernel kAmx[] = {matrix_kernel<ScalarUnit, Bf16Types>("bf16 AMX stand-in"),
-                                matrix_kernel<ScalarUnit, ByteTypes>("int8 AMX stand-in")};
+constexpr Microkernel kAmx[] = {
+    matrix_kernel<ScalarUnit, Bf16Types>("bf16 AMX stand-in"),
+    matrix_kernel<ScalarUnit, ByteTypes>("int8 AMX stand-in"),
+    matrix_kernel<ScalarUnit, IntegerTypes<DType::kI8, DType::kI8>>("signed int8 AMX stand-in")};
 
 }  // namespace
 
@@ -89,7 +94,7 @@ namespace emulated_avx512_bf16 {
 extern const KernelSet kKernels = {kBf16, 1};
 }
 namespace emulated_amx {
-extern const KernelSet kKernels = {kAmx, 2};
+extern const KernelSet kKernels = {kAmx, 3};
 }
 
 }  // namespace xdnn::cpu

@@ -35,7 +35,12 @@ std::vector<DType> integer_types(const Contraction& problem, GemmShape shape, Ra
   // The uint8 by int8 kernels need weights whose zero point is 0 as int8. They store padding as A's
   // zero point, so that must fit uint8.
   const bool bytes = rhs.low == 128 && rhs.high == 128 && lhs.low >= 0 && lhs.high <= 255;
-  return bytes ? std::vector{DType::kU8, DType::kI16} : std::vector{DType::kI16};
+  if (!bytes) return {DType::kI16};
+  // A kernel for int8 by int8 needs no copy of such an A, and no correction of its sums. It reads
+  // the same packed weights.
+  if (problem.lhs.type == DType::kI8 && lhs.low == 128 && lhs.high == 128)
+    return {DType::kI8, DType::kU8, DType::kI16};
+  return {DType::kU8, DType::kI16};
 }
 
 std::vector<DType> operand_types(const Contraction& problem, GemmShape shape) {

@@ -149,7 +149,7 @@ void Multiplier::begin(Index slots, Index columns) {
 void Multiplier::multiply(const RowSet& a, const Panels& b, std::span<const Block> blocks,
                           Chunk chunk, const Output& output, const Destination& destination) {
   const Index row_run = kernel_.row_run;
-  const auto steps = kernel_.form == Form::kOuter && kernel_.sum_type == DType::kF32
+  const auto steps = kernel_.form == Form::kOuter && kernel_.sum_type == DType::kF32 && row_run == 1
                          ? output.light_steps(destination.column)
                          : std::nullopt;
   const bool whole = chunk.first && chunk.last;
@@ -157,7 +157,8 @@ void Multiplier::multiply(const RowSet& a, const Panels& b, std::span<const Bloc
   const bool spoils_residual = steps && steps->has_residual && steps->to_residual == 0 &&
                                (!whole || b.depth > kLongestSegment);
   const bool is_direct = (steps || output.takes_directly(kernel_.sum_type)) && !spoils_residual &&
-                         row_run == 1 && b.columns % kernel_.column_step == 0 && !destination.zeros;
+                         (row_run == 1 || destination.row_step) &&
+                         b.columns % kernel_.column_step == 0 && !destination.zeros;
   // A tile of AMX is stored only after all its sums, and long enough to wait for its own lines.
   const auto prefetch_output = [&](Interval current, Interval next, Interval columns) {
     const Interval runs = row_run > 1 ? current : next;
@@ -170,8 +171,10 @@ void Multiplier::multiply(const RowSet& a, const Panels& b, std::span<const Bloc
     const Rows result = output.rows();
     const Index offset = destination.column * size_of(kernel_.sum_type);
     for_tiles(
-        a, b, blocks, !chunk.first, b.columns, 0,
-        [&](Index first, Index run) { return result[destination.rows[first + run]] + offset; },
+        a, b, blocks, !chunk.first, b.columns, destination.row_step * result.stride,
+        [&](Index first, Index run) {
+          return result[destination.rows[(first + run) * row_run]] + offset;
+        },
         prefetch_output, [](Interval, Interval) {}, steps && chunk.last ? &*steps : nullptr);
     return;
   }

@@ -27,6 +27,7 @@ struct Destination {
   const std::int32_t* zeros = nullptr;
   const std::int32_t* column_sums = nullptr;
   Index first_slot = 0;  // Among those of `Multiplier::begin`.
+  Index row_step = 0;    // From one slot's row to the next, if they are evenly spaced.
 };
 
 // Where a chunk of K stands among those that add up to whole sums.

@@ -60,8 +60,9 @@ class Worker {
     for (Index row = task.rows.first; row < task.rows.end; row += band) {
       const Interval rows = {row, smaller(row + band, task.rows.end)};
       const Matrix first = a.at(row, 0);
+      const bool has_whole_runs = rows.size() % kernel_.row_run == 0;
       const RowSet set =
-          readable && rows.size() % kernel_.row_run == 0
+          readable && has_whole_runs
               ? row_set(first.data, a.row_stride * size_of(a.type), rows.size(), is_one_band)
               : staged_rows(first, rows.size(), depth);
       if (bias_gradient_ && matrices_.problem.bias_gradient_of_lhs && task.columns.first == 0)
@@ -72,9 +73,12 @@ class Worker {
               ? upcoming_band(a.at(rows.end, 0), smaller(last - rows.end, band), depth)
               : Upcoming(),
           next_weights_.shares(slot, slot + rows.size(), task.rows.size()));
-      const Destination destination = {result_rows_.data() + slot, task.columns.first,
+      const Destination destination = {result_rows_.data() + slot,
+                                       task.columns.first,
                                        zeros_.empty() ? nullptr : zeros_.data() + slot,
-                                       column_sums_, slot};
+                                       column_sums_,
+                                       slot,
+                                       has_whole_runs ? row_step_ : 0};
       multiplier_.multiply(set, panels_, {&all, depth > 0 ? 1u : 0u}, chunk, output_, destination);
     }
   }
@@ -86,11 +90,11 @@ class Worker {
 
   void list_rows(const Task& task) {
     const Index first = matrices_.result_row(task.batch, task.rows.first);
-    const Index step = matrices_.result_row(task.batch, task.rows.first + 1) - first;
+    row_step_ = matrices_.result_row(task.batch, task.rows.first + 1) - first;
     result_rows_.assign(round_up(task.rows.size(), kernel_.row_run), kNoRow);
     Index row = task.first_row + first;
     for (Index& each : std::span(result_rows_).first(task.rows.size()))
-      each = std::exchange(row, row + step);
+      each = std::exchange(row, row + row_step_);
     if (!plan_.corrects_sums) return;
     const Matrix a = matrices_.a(task.batch, 0);
     zeros_.resize(result_rows_.size());
@@ -163,7 +167,7 @@ class Worker {
   Panels panels_;
   Upcoming next_weights_;
   std::pair<const Byte*, const std::int32_t*> packed_;  // The origin of `panels_`, in this call.
-  Index staged_depth_ = 0;
+  Index staged_depth_ = 0, row_step_ = 0;
   const std::int32_t* column_sums_ = nullptr;
   std::vector<Index> result_rows_, starts_;
   std::vector<std::int32_t> zeros_;

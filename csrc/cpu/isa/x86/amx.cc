@@ -46,6 +46,8 @@ struct TileUnit {
   static XDNN_INLINE void multiply() {
     if constexpr (Type == DType::kBF16) {
       asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(C), "i"(A), "i"(B));
+    } else if constexpr (Type == DType::kI8) {
+      asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(C), "i"(A), "i"(B));
     } else {
       asm volatile("tdpbusd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(C), "i"(A), "i"(B));
     }
@@ -55,6 +57,7 @@ struct TileUnit {
 constexpr Microkernel kMicrokernels[] = {
     matrix_kernel<TileUnit, Bf16Types>("bf16 AMX"),
     matrix_kernel<TileUnit, IntegerTypes<DType::kU8, DType::kI8>>("int8 AMX"),
+    matrix_kernel<TileUnit, IntegerTypes<DType::kI8, DType::kI8>>("signed int8 AMX"),
 };
 
 }  // namespace
