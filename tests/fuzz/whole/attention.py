@@ -5,6 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from tests.fuzz.whole.scope import block
 
@@ -15,6 +16,20 @@ def _softmax(scope, x, axis=-1):
     scope.note("by hand")
     e = jnp.exp(x - x.max(axis, keepdims=True))
     return e / e.sum(axis, keepdims=True)
+
+
+def _with_rounded_totals(scope, weights, scores):
+    """In the definition, rounds a softmax's sums over a row, forward and backward.
+
+    Otherwise a row's gradients add up to exactly zero under any noise, and the queries' gradient
+    seems exact where all keys are alike.
+    """
+    if scope.noise is None:
+        return weights
+    # It is 1, and has the derivative of the logarithm of the softmax's denominator.
+    change = lax.stop_gradient(weights) * (scores - lax.stop_gradient(scores))
+    total = 1 + change.sum(-1, keepdims=True)
+    return weights * scope.child("totals").approximate(total) / total
 
 
 @block(2)
@@ -84,7 +99,7 @@ def _weights(scope, scores):
         weights = _softmax(scope, jnp.where(mask, scores, float(jnp.finfo(scope.dtype).min)))
     else:
         weights = _softmax(scope, scores)
-    weights = scope.approximate(weights)
+    weights = scope.approximate(_with_rounded_totals(scope, weights, scores))
     if scope.chance(0.08):
         scope.outputs.append(weights)
     if scope.chance(0.7):
