@@ -14,6 +14,7 @@ import numpy as np
 
 import jax_xpu_dnn as xdnn
 from jax_xpu_dnn.backends import cpu, selection
+from jax_xpu_dnn.primitives import cpu_extras
 from jax_xpu_dnn.transform.graph.graph import aval, distinct
 from jax_xpu_dnn.transform.passes.contractions import call_of
 from tests.fuzz.estimates import disagreement
@@ -76,7 +77,8 @@ def _kernels(jaxpr):
     target, names = selection.Target(_platform()), []
     for eqn in distinct(jaxpr.eqns):
         if call := call_of(eqn):
-            call, operands = call.types_as_it_runs([*map(aval, eqn.invars)])
+            call, operands = cpu_extras.without(call, [*map(aval, eqn.invars)])
+            call, operands = call.types_as_it_runs(operands)
             choice = selection.select(call, operands, target)
             name = choice.kernel_name(call, operands) if choice.kernels else "XLA"
             if choice.kernels is cpu:
