@@ -11,7 +11,8 @@ from jax_xpu_dnn.backends.ffi import CHAIN_TARGET
 from tests import oracle
 from tests.freezing import saved_model
 from tests.harness import Backend, random
-from tests.release.exported.programs import PROGRAMS, SAME
+from tests.release.exported.contractions import SAME
+from tests.release.exported.programs import PROGRAMS
 
 pytestmark = pytest.mark.skipif(
     jax.default_backend() != "cpu", reason="needs a processor as JAX's default device"
