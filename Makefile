@@ -52,14 +52,17 @@ test-flax: build $(VENV)/test.group
 test-clients: build $(CLIENTS_VENV)/clients.group
 	$(CLIENTS_VENV)/bin/python -m pytest tests/clients/recipes.py $(ARGS)
 
+# 300,000 operations, and 5,000 programs. `--cases` counts for each backend.
 fuzz: build $(VENV)/test.group
-	python -m tests.fuzz --backends native --cases 100000 $(ARGS)
-	python -m tests.fuzz --backends xla,auto --cases 2000 $(ARGS)
-	python -m tests.fuzz --attention --backends native --cases 3000 $(ARGS)
-	python -m tests.fuzz --norms --backends native --cases 5000 $(ARGS)
-	python -m tests.fuzz --groups --backends native,xla --cases 1000 $(ARGS)
-	python -m tests.fuzz --whole --backends native,auto --cases 500 $(ARGS)
-	python -m tests.fuzz --frozen --backends native,auto --cases 300 $(ARGS)
+	python -m tests.fuzz --backends native --cases 240000 $(ARGS)
+	python -m tests.fuzz --backends xla,auto --cases 2500 $(ARGS)
+	python -m tests.fuzz --attention --backends native --cases 30000 $(ARGS)
+	python -m tests.fuzz --norms --backends native --cases 15000 $(ARGS)
+	python -m tests.fuzz --groups --backends native,xla --cases 5000 $(ARGS)
+	python -m tests.fuzz --whole --backends native --cases 1500 $(ARGS)
+	python -m tests.fuzz --whole --backends auto --seed 1500 --cases 1500 $(ARGS)
+	python -m tests.fuzz --frozen --backends native --cases 1000 $(ARGS)
+	python -m tests.fuzz --frozen --backends auto --seed 1000 --cases 1000 $(ARGS)
 	python -m pytest --quiet $(XDIST) tests/fuzz/whole/planted_faults.py
 	python -m pytest --quiet $(XDIST) tests/transform/blocks/every_attention_spelling.py
 
