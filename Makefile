@@ -110,8 +110,8 @@ test-wheels: dist $(PYTHON_NEWEST)
 	cibuildwheel --platform linux --print-build-identifiers
 	bash tests/release/wheels.sh $(abspath $(PYTHON_311) $(PYTHON_312) $(PYTHON_NEWEST))
 
-test-newest-jax: dist $(PYTHON_NEWEST)
-	bash tests/release/newest_jax.sh $(abspath $(PYTHON_NEWEST)) $(XDIST) $(ARGS)
+test-newest-jax: dist
+	bash tests/release/newest_jax.sh $(abspath $(PYTHON_312)) $(XDIST) $(ARGS)
 
 ifeq ($(filter sycl onednn,$(BACKEND)),)
 bench: build $(VENV)/bench.group

@@ -126,6 +126,12 @@ def fast_math():
 
 
 @pytest.fixture
+def nnx():
+    """Flax's, which may not import on a JAX that is newer than it."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
+@pytest.fixture
 def x64():
     with jax.enable_x64(True):
         yield

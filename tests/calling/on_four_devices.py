@@ -5,7 +5,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 
 import jax_xpu_dnn as xdnn
@@ -53,18 +52,22 @@ def test_static_leaves_among_the_arguments_and_results():
     assert_placed(y, COLUMNS, X + 1)
 
 
-class Linear(nnx.Module):
-    def __init__(self):
-        self.w, self.v = nnx.Param(X + 0), nnx.Param(X + 1)
+@pytest.fixture
+def linear(nnx):
+    class Linear(nnx.Module):
+        def __init__(self):
+            self.w, self.v = nnx.Param(X + 0), nnx.Param(X + 1)
+
+    return Linear
 
 
 @pytest.mark.parametrize("per_leaf", [False, True])
-def test_nnx_updates_keep_the_shardings_of_their_arguments(per_leaf):
+def test_nnx_updates_keep_the_shardings_of_their_arguments(per_leaf, linear):
     def step(model, x):
         model.w[...] = x @ model.v[...]
         return x
 
-    model = Linear()
+    model = linear()
     shardings = jax.tree.structure(model).unflatten([ROWS, COLUMNS]) if per_leaf else COLUMNS
     ours = xdnn.accelerate(
         step, in_shardings=(shardings, ROWS), out_shardings=WHOLE, donate_argnums=0
@@ -75,11 +78,11 @@ def test_nnx_updates_keep_the_shardings_of_their_arguments(per_leaf):
         assert_placed(model.v[...], ROWS if per_leaf else COLUMNS, X + 1)
 
 
-@pytest.mark.parametrize("args", [(), (nnx.Variable(0),)])
-def test_a_new_nnx_object_gets_its_shardings(args):
-    shardings = jax.tree.structure(Linear()).unflatten([ROWS, COLUMNS])
-    create = xdnn.accelerate(lambda *_: jax.tree.map(jnp.sin, Linear()), out_shardings=shardings)
-    model = create(*args)
+@pytest.mark.parametrize("nnx_arguments", [0, 1])
+def test_a_new_nnx_object_gets_its_shardings(nnx_arguments, linear, nnx):
+    shardings = jax.tree.structure(linear()).unflatten([ROWS, COLUMNS])
+    create = xdnn.accelerate(lambda *_: jax.tree.map(jnp.sin, linear()), out_shardings=shardings)
+    model = create(*[nnx.Variable(0)] * nnx_arguments)
     assert_placed(model.v[...], ROWS, jnp.sin(X + 1))
     assert_placed(model.w[...], COLUMNS, jnp.sin(X))
 

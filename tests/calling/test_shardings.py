@@ -1,4 +1,7 @@
-"""`in_shardings` and `out_shardings`, in a process of its own that has four devices."""
+"""`in_shardings` and `out_shardings`, in a process of its own that has four devices.
+
+Some of its tests use nnx.
+"""
 
 from tests.harness import python
 

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 from jax_xpu_dnn.transform.memory.pool import POOL
 from tests.memory.test_kept_memory import W, faults, nothing_is_kept_before, rows  # noqa: F401
@@ -74,8 +73,9 @@ def test_a_function_with_nothing_for_us_keeps_none():
     assert POOL.kept_bytes() == 0
 
 
-@pytest.mark.parametrize("jit", [nnx.jit, eqx.filter_jit], ids=["nnx", "equinox"])
-def test_the_jits_of_libraries(jit):
+@pytest.mark.parametrize("library", ["nnx", "equinox"])
+def test_the_jits_of_libraries(library, request):
+    jit = request.getfixturevalue("nnx").jit if library == "nnx" else eqx.filter_jit
     jitted, x = jit(lambda x: (x @ W) @ W.T), rows()
     assert faults(lambda: jitted(x)) < 16
     assert_is_wide(jitted(x), x)

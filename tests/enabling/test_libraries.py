@@ -1,6 +1,7 @@
 """The standard loops of nnx, Equinox and Keras get our kernels under `enable`, with no edit."""
 
 import contextlib
+import sys
 
 import equinox as eqx
 import jax
@@ -57,6 +58,7 @@ def test_training(train, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(sys.version_info >= (3, 15), reason="Keras' h5py has no wheel for this Python")
 def test_keras_that_was_imported_before(tmp_path):
     variables = {"KERAS_BACKEND": "jax", "KERAS_HOME": str(tmp_path), "JAX_PLATFORMS": "cpu"}
     result = python("-m", "tests.enabling.with_keras", **variables)

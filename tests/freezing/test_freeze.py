@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
+from flax import linen
 
 import jax_xpu_dnn as xdnn
 from jax_xpu_dnn.freezing import cache
@@ -38,15 +38,19 @@ class Block(linen.Module):
         return linen.relu(x)
 
 
-class Stateful(nnx.Module):
-    def __init__(self):
-        self.linear, self.norm = (
-            nnx.Linear(6, 8, rngs=nnx.Rngs(0)),
-            nnx.BatchNorm(8, rngs=nnx.Rngs(0)),
-        )
+@pytest.fixture
+def stateful(nnx):
+    class Stateful(nnx.Module):
+        def __init__(self):
+            self.linear, self.norm = (
+                nnx.Linear(6, 8, rngs=nnx.Rngs(0)),
+                nnx.BatchNorm(8, rngs=nnx.Rngs(0)),
+            )
 
-    def __call__(self, x):
-        return self.norm(self.linear(x))
+        def __call__(self, x):
+            return self.norm(self.linear(x))
+
+    return Stateful()
 
 
 def test_linen_variables_with_a_static_flag():
@@ -58,8 +62,8 @@ def test_linen_variables_with_a_static_flag():
     assert [record.steps for record in xdnn.explain(frozen)(x)] == [("add", "relu")]
 
 
-def test_an_nnx_model_is_copied_with_its_mode():
-    model, (x,) = Stateful(), random((4, 6))
+def test_an_nnx_model_is_copied_with_its_mode(stateful):
+    model, (x,) = stateful, random((4, 6))
     training = xdnn.freeze(lambda model, x: model(x), model)
     model.eval()
     frozen, expected = xdnn.freeze(lambda model, x: model(x), model), model(x)
@@ -75,9 +79,10 @@ def call(model, x):
     return model(x)
 
 
-@pytest.mark.parametrize("transform", [nnx.jit, nnx.remat])
-def test_an_nnx_transformation_may_write_the_same_weights_back(transform):
-    model, (x,) = Stateful(), random((4, 6))
+@pytest.mark.parametrize("name", ["jit", "remat"])
+def test_an_nnx_transformation_may_write_the_same_weights_back(name, stateful, nnx):
+    transform = getattr(nnx, name)
+    model, (x,) = stateful, random((4, 6))
     with pytest.raises(ValueError, match="fn changes its weights"):
         xdnn.freeze(transform(call), model)(x)
     model.eval()
@@ -85,7 +90,9 @@ def test_an_nnx_transformation_may_write_the_same_weights_back(transform):
 
 
 @pytest.mark.slow
-def test_stacked_nnx_layers_under_checkpoints():
+def test_stacked_nnx_layers_under_checkpoints(
+    nnx,
+):
     def fn(layers, x):
         return nnx.scan(nnx.remat(call), in_axes=(0, nnx.Carry), out_axes=nnx.Carry)(layers, x)
 
@@ -95,7 +102,9 @@ def test_stacked_nnx_layers_under_checkpoints():
 
 
 @pytest.mark.slow
-def test_a_model_may_draw_a_random_key_only_if_it_does_not_use_it():
+def test_a_model_may_draw_a_random_key_only_if_it_does_not_use_it(
+    nnx,
+):
     (x,) = random((2, 3, 6))
     recurrent = nnx.RNN(nnx.SimpleCell(6, 8, rngs=nnx.Rngs(0)))
     assert_same(xdnn.freeze(call, recurrent)(x), recurrent(x))
@@ -208,7 +217,9 @@ def test_numbers_are_traced_unless_their_value_is_needed(layer):
     assert_same(result["y"], 3 * dense(*layer)[:2])
 
 
-def test_state_in_other_arguments_is_updated_and_donated():
+def test_state_in_other_arguments_is_updated_and_donated(
+    nnx,
+):
     def step(w, counter, cache):
         counter[...] += 1
         return cache + w

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 
 import jax_xpu_dnn as xdnn
@@ -167,7 +166,7 @@ def test_a_saved_model_gives_the_same_for_any_batch(quantized, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_report_finds_the_layer_to_leave_in_float(capsys):
+def test_the_report_finds_the_layer_to_leave_in_float(nnx, capsys):
     class Model(nnx.Module):
         def __init__(self):
             self.first, self.last = (nnx.Linear(32, 32, rngs=nnx.Rngs(seed)) for seed in range(2))

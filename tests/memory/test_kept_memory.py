@@ -281,8 +281,7 @@ def test_options_keep_their_meaning():
     np.testing.assert_allclose(results[0], wide(rows()), rtol=1e-4, atol=1e-2)
 
 
-def test_nnx_objects_are_updated():
-    nnx = pytest.importorskip("flax.nnx", exc_type=Exception)
+def test_nnx_objects_are_updated(nnx):
     model = nnx.BatchNorm(4, momentum=0.0, rngs=nnx.Rngs(0))
     step = xdnn.accelerate(lambda model, x: wide(model(x)))
     for shift in 1.0, 2.0:

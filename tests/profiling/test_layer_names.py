@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 
 import jax_xpu_dnn as xdnn
@@ -45,17 +44,16 @@ def test_scopes_name_a_fused_call_after_its_own_layer():
     assert layers(gradient, variables, op="group_norm") == ["Linen/GroupNorm_0"] * 2
 
 
-class Block(nnx.Module):
-    def __init__(self, rngs):
-        zeros = {"kernel_init": nnx.initializers.zeros, "rngs": rngs}
-        self.norm = nnx.LayerNorm(8, rngs=rngs)
-        self.attend = nnx.MultiHeadAttention(2, 8, decode=False, **zeros)
+def test_nnx_layers_have_the_paths_to_their_weights(nnx):
+    class Block(nnx.Module):
+        def __init__(self, rngs):
+            zeros = {"kernel_init": nnx.initializers.zeros, "rngs": rngs}
+            self.norm = nnx.LayerNorm(8, rngs=rngs)
+            self.attend = nnx.MultiHeadAttention(2, 8, decode=False, **zeros)
 
-    def __call__(self, x):
-        return x + self.attend(self.norm(x))
+        def __call__(self, x):
+            return x + self.attend(self.norm(x))
 
-
-def test_nnx_layers_have_the_paths_to_their_weights():
     model = nnx.eval_shape(lambda: nnx.Sequential(*(Block(nnx.Rngs(0)) for _ in range(2))))
     inner = ["norm", "attend/query", "attend/key", "attend/value", "attend", "attend/out"]
     expected = [f"layers/{i}/{name}" for i in range(2) for name in inner]

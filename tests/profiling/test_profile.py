@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 
 import jax_xpu_dnn as xdnn
@@ -106,7 +105,9 @@ def test_a_frozen_function_and_a_loaded_one(tmp_path):
     assert [(row.op, row.calls) for row in loaded if row.backend == "native"] == [("matmul", 1)]
 
 
-def test_nothing_is_donated_or_changed():
+def test_nothing_is_donated_or_changed(
+    nnx,
+):
     def step(norm, x, times):
         return norm(x @ W) * len(times)
 

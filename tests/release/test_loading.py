@@ -35,6 +35,7 @@ with xdnn.use_backend("native"):
 """
 
 
+@pytest.mark.usefixtures("nnx")
 def test_importing_starts_no_backend():
     script = """
 import jax_xpu_dnn, jax_xpu_dnn.linen, jax_xpu_dnn.nnx
