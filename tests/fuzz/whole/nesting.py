@@ -49,9 +49,17 @@ def convolution_with_norm(scope, x):
     return scope.apply(scope.rng.choice([pointwise.kink, pointwise.curve]), x)
 
 
+def _perhaps_normalized(scope, x):
+    """As in a transformer, where the norm's gradient is one of several that x gets."""
+    if scope.plan.exact or scope.channels(x) < 4 or scope.chance(0.5):
+        return x
+    return scope.apply(scope.rng.choice([norms.layer_norm, norms.rms_norm]), x)
+
+
 @block(6, exact=True, applies=_is_shallow)
 def residual(scope, x):
     skip = _body(scope, "other body", keeps_shape=True)(x) if scope.chance(0.3) else x
+    x = _perhaps_normalized(scope.child("before"), x)
     return pointwise.combine(scope, _body(scope, keeps_shape=True)(x), skip, ("add",))
 
 

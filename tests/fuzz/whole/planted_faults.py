@@ -76,7 +76,7 @@ FAULTS = [
     (without_its_residual, channel_norms._ChannelNorm, "__call__", ["batch_norm", "shortcut"]),
     (mean_for_variance, channel_norms, "_statistics", ["batch_norm", "running averages"]),
     (slightly_too_large, norms._Norm, "__call__", ["channels last", "layer_norm"]),
-    (without_the_other_addends, blocks, "_sum", ["channels last", "layer_norm", "residual"]),
+    (without_the_other_addends, blocks, "_sum", ["channels last", "before/layer_norm"]),
     (slightly_too_large, attention_call.Attention, "__call__", ["attention", "jax.nn"]),
     (slightly_too_large, contractions, "_with_type", []),
     (noise_from_other_windows, contractions, "_with_type", ["exact blocks"]),
