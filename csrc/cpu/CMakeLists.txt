@@ -45,6 +45,7 @@ add_library(cpu_backend STATIC
   quantized/dequantizer.cc
   quantized/dequantizing_matmul.cc
   quantized/quantizing_matmul.cc
+  runtime/lookahead.cc
   runtime/memory.cc
   runtime/threads.cc)
 target_include_directories(cpu_backend PUBLIC .. PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

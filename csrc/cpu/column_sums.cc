@@ -9,7 +9,7 @@ namespace xdnn::cpu {
 namespace {
 
 // A task's sums stay in the first-level cache.
-constexpr Index kMostColumns = 1024;
+constexpr Index kMostColumns = 1024, kFewestColumns = 128;
 // Shapes alone decide how a sum is cut into parts, so that its bits do not depend on the threads.
 constexpr Index kWantedTasks = 64, kFewestRows = 64;
 
@@ -20,9 +20,12 @@ void run(const ColumnSums& problem, const Threads& threads) {
   const Array &x = problem.x, &result = problem.result;
   const Index columns = result.elements(problem.first_axis), matrices = result.elements() / columns;
   const Index rows = x.elements(problem.first_axis) / columns;
-  const Index width = even_piece(columns, kMostColumns, kMaxVectorBytes / 4);
+  const Index widest = matrices * ceil_div(columns, kMostColumns);
+  const Index parts = larger(smaller(kWantedTasks / widest, rows / kFewestRows), 1);
+  const Index for_all_threads = larger(matrices * parts * columns / threads.count, kFewestColumns);
+  const Index width =
+      even_piece(columns, smaller(for_all_threads, kMostColumns), kMaxVectorBytes / 4);
   const Index blocks = matrices * ceil_div(columns, width);
-  const Index parts = larger(smaller(kWantedTasks / blocks, rows / kFewestRows), 1);
 
   const Output output(*isa.routines, problem, problem.first_axis);
   const SplitOutput split(*isa.routines, output, parts, matrices, columns, DType::kF32);

@@ -212,6 +212,18 @@ void check_frozen_layers(Index seed, bool large) {
           odd.message);
 }
 
+// However the threads share a layer with packed weights, it has the same bits.
+void check_shared_layer(Index seed) {
+  Random random(seed << 24);
+  xdnn::cpu::use_isa(random.element(xdnn::cpu::supported_isas()).name);
+  Request layer = random_wide_layer(random, std::max<Index>(kThreadedWork, 2'000'000));
+  announce(seed, layer);
+  if (const auto layout = plan(layer).packing; layout.width) layer = packed(layer, layout);
+  const Outcome alone = run_alone(layer, Guard::kAfter);
+  for (const int threads : {2, random.of({3, 4, 7, 16})})
+    require_same_bits(run(layer, threads, Timing::kThreads, Guard::kBefore), alone);
+}
+
 void check_wrong_calls(Index seed) {
   Random random(~seed);
   xdnn::cpu::use_isa(random.element(xdnn::cpu::supported_isas()).name);
@@ -296,6 +308,7 @@ int main(int count, char** arguments) {
     check_problem(seed, false);
     check_wrong_calls(seed);
     if (seed % 4 == 0) check_frozen_layers(seed, seed % 32 == 0);
+    if (seed % 4 == 1) check_shared_layer(seed);
     if (seed % 16 == 0) check_failed_allocations(seed);
   }
   if (count == 2) reach_all_kinds(cases);

@@ -140,8 +140,7 @@ void run(const ConvolutionChain& problem, const Threads& threads) {
       larger(Index(tuning.band_cache_share * double(cache_bytes())), tuning.min_band_bytes);
   // Each thread computes the halo of its first band once more, which few rows do not repay.
   const Index halo = held_rows(layers, 1)[0];
-  if (threads.count > 1 &&
-      images * layers[0].result.shape[1] < threads.count * tuning.min_rows_per_halo * halo)
+  if (threads.count > 1 && images * layers[0].result.shape[1] < threads.count * halo)
     return run_in_turn(layers, threads);
 
   const bool fits = images * held_bytes(layers, rows) <= threads.count * budget;

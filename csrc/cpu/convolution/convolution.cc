@@ -17,14 +17,15 @@ namespace xdnn::cpu {
 namespace {
 
 struct WeightBlock {
-  Index phase, group, column, columns;
+  Index phase = -1, group = -1, column = 0, columns = 0;
 };
 
 class Worker {
  public:
   Worker(const ConvolutionPlan& plan, const PackedWeights& given, const Images& images,
-         const SplitOutput& output)
-      : plan_(plan),
+         const SplitOutput& output, const Threads& threads)
+      : takes_several_(plan.weight_blocks() * plan.teams > threads.count),
+        plan_(plan),
         kernel_(plan.kernel),
         given_(given),
         images_(images),
@@ -33,15 +34,15 @@ class Worker {
         packer_(*plan.isa.routines),
         multiplier_(plan.kernel, given && is_warm(plan.problem, plan.tuning)) {}
 
-  void run(Index weight_set, Index bundle, const Box& box) {
+  void run(Index weight_set, Index bundle, const Box& box, Index slice) {
     const Index first = bundle * plan_.bundle,
                 end = smaller(first + plan_.bundle, plan_.weight_blocks());
     const Index weight_bytes = given_ ? 0 : plan_.weight_block_bytes();
     const Index slot_bytes = weight_bytes + multiplier_.column_sum_bytes(plan_.block_columns);
     Byte* slot = weights_.reserve(plan_.bundle * slot_bytes);
-    const bool packed = !plan_.chunked() && packed_ == std::pair(weight_set, bundle);
-    packed_ = {weight_set, bundle};
-    WeightBlock previous = {-1, -1, 0, 0};
+    is_repeat_ = std::exchange(packed_, {weight_set, bundle}) == std::pair(weight_set, bundle);
+    const bool packed = is_repeat_ && !plan_.chunked();
+    if (std::exchange(box_, box) != box) previous_ = {};
     for (Index index = first; index < end; ++index, slot += slot_bytes) {
       Digits digits(index);
       WeightBlock weight_block;
@@ -49,9 +50,9 @@ class Worker {
       weight_block.columns = smaller(plan_.columns - weight_block.column, plan_.block_columns);
       weight_block.group = digits.take(plan_.groups);
       weight_block.phase = digits.rest();
-      prepare_rows(weight_block, previous, box);
-      previous = weight_block;
-      if (regions_.starts.empty() && packed) continue;
+      prepare_rows(weight_block, std::exchange(previous_, weight_block), box);
+      runs_ = regions_.slice(slice, plan_.slices, kernel_.rows / kernel_.row_run);
+      if (runs_.size() == 0 && packed) continue;
       for (Index part = 0; part < plan_.parts; ++part)
         multiply(weight_block, part, weight_set, slot, slot + weight_bytes, packed);
     }
@@ -233,30 +234,34 @@ class Worker {
       if (given_) {
         const Interval columns = {weight_block.column, weight_block.column + weight_block.columns};
         panels = given_.block(weight_block.group, range, columns);
-        if (!packed)
-          next_weights = given_.after(weight_block.group, range, columns, plan_.chunk_depth,
-                                      plan_.has_many_blocks);
+        if (!std::exchange(has_started_, true)) given_.note_first(panels, plan_.tuning);
+        const bool is_cached = packed || (is_repeat_ && plan_.slices > 1);
+        if (!is_cached && (!chunk.last || takes_several_))
+          next_weights = given_.after(weight_block.group, range, columns, plan_.chunk_depth);
       } else if (!packed) {
         pack(panels, range, weight_block, weight_set);
       }
       if (!packed && corrects) multiplier_.sum_columns(panels, chunk, column_sums);
       for (const Region& region : regions_.regions) {
+        const Interval runs = {larger(region.runs.first, runs_.first),
+                               smaller(region.runs.end, runs_.end)};
+        if (runs.size() <= 0) continue;
         list_blocks(region, range, panels);
-        const Index slot = region.runs.first * row_run;
-        const RowSet rows = {
-            base_, std::span(regions_.starts).subspan(region.runs.first, region.runs.size()),
-            window_.step(2), format_.in_place};
+        const Index slot = runs.first * row_run;
+        const RowSet rows = {base_, std::span(regions_.starts).subspan(runs.first, runs.size()),
+                             window_.step(2), format_.in_place};
         const Destination destination = {
             targets + slot, weight_block.group * plan_.columns + weight_block.column,
             corrects ? zeros_.data() + slot : nullptr,
             corrects ? reinterpret_cast<std::int32_t*>(column_sums) : nullptr, slot};
         multiplier_.prefetch_meanwhile(
-            next_weights.shares(region.runs.first, region.runs.end, Index(regions_.starts.size())));
+            next_weights.shares(runs.first - runs_.first, runs.end - runs_.first, runs_.size()));
         multiplier_.multiply(rows, panels, blocks_, chunk, output_.target(), destination);
       }
     }
   }
 
+  const bool takes_several_;  // Weight blocks. Otherwise the next one is another thread's.
   const ConvolutionPlan& plan_;
   const Microkernel& kernel_;
   const PackedWeights& given_;
@@ -266,7 +271,12 @@ class Worker {
   Packer packer_;
   Multiplier multiplier_;
   Scratch weights_, tap_;
-  std::pair<Index, Index> packed_ = {-1, -1};  // The weight set and bundle in `weights_`.
+  std::pair<Index, Index> packed_ = {-1, -1};     // The weight set and bundle in `weights_`.
+  bool has_started_ = false, is_repeat_ = false;  // The second: the last task had these weights.
+  // What the rows have been prepared for.
+  Box box_ = {};
+  WeightBlock previous_;
+  Interval runs_ = {0, 0};  // Of the task's slice.
   Phase phase_;
   PixelFormat format_;
   Regions regions_;
@@ -297,14 +307,17 @@ void run(const Convolution& problem, const Threads& all_threads) {
   const Index columns = problem.result.shape.back();
   const SplitOutput split(*plan.isa.routines, output, plan.parts,
                           problem.result.elements() / columns, columns, plan.kernel.sum_type);
-  const Index boxes = grid.count(), bundles = ceil_div(plan.weight_blocks(), plan.bundle);
+  const Index pieces = grid.count() * plan.slices,
+              bundles = ceil_div(plan.weight_blocks(), plan.bundle);
   const Index fewest_to_join = plan.fewest_to_join(grid);
-  run_tasks(threads, plan.filters.sets * bundles * boxes, [&](TaskQueue& queue) {
-    Worker worker(plan, given, images, split);
+  run_tasks(threads, plan.filters.sets * bundles * pieces, [&](TaskQueue& queue) {
+    Worker worker(plan, given, images, split, threads);
     while (const auto task = queue.next(fewest_to_join)) {
       Digits digits(*task);
-      const Index box = digits.take(boxes), bundle = digits.take(bundles), set = digits.rest();
-      worker.run(set, bundle, grid.box(box, set * plan.filters.images));
+      const TeamTask place(digits, pieces, bundles, plan.teams);
+      const Index set = digits.rest();
+      worker.run(set, place.block, grid.box(place.piece / plan.slices, set * plan.filters.images),
+                 place.piece % plan.slices);
     }
   });
   split.combine(threads);

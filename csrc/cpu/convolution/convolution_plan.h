@@ -6,6 +6,7 @@
 #include "cpu/gemm/kernel_choice.h"
 #include "cpu/gemm/long_sums.h"
 #include "cpu/gemm/packed_weights.h"
+#include "cpu/gemm/teams.h"
 #include "cpu/runtime/threads.h"
 
 namespace xdnn::cpu {
@@ -93,6 +94,7 @@ struct ConvolutionPlan {
   // Chooses the boxes and bundles. Neither changes the order of any sum.
   BoxGrid divide(const Threads& threads) {
     const Index all_pixels = BoxGrid(filters.images, largest, INT32_MAX).box(0).pixels();
+    if (suits_slices(all_pixels, threads)) return divide_into_slices(all_pixels, threads);
     const auto fit_bundle = [&] {
       return chunked() ? 1 : even_piece(weight_blocks(), cache_bytes() / 2 / weight_block_bytes());
     };
@@ -110,7 +112,6 @@ struct ConvolutionPlan {
           fitting_boxes(tuning, filters.images, largest,
                         format(largest, smaller(block_columns, columns)), pixels, window_bytes);
       const Index tasks = filters.sets * ceil_div(weight_blocks(), bundle) * grid.count();
-      has_many_blocks = weight_blocks() > threads.count;
       const bool is_even = 6 * tasks >= 5 * round_up(tasks, threads.count);
       if (problem.packed_rhs.data && is_even && grid.box(0).pixels() <= tuning.max_even_box_pixels)
         return grid;
@@ -139,9 +140,32 @@ struct ConvolutionPlan {
     }
   }
 
+  // With few pixels for each thread, boxes would be so small that their edges make short tiles.
+  // A window in place and packed weights cost a task nothing, so it can take a slice of a large
+  // box.
+  bool suits_slices(Index all_pixels, const Threads& threads) const {
+    return problem.packed_rhs.data && groups == 1 && threads.count > 1 &&
+           all_pixels <= threads.count * tuning.box_pixels &&
+           format(largest, block_columns).in_place &&
+           stays_cached(tuning, kernel, depth(largest), block_columns);
+  }
+
+  BoxGrid divide_into_slices(Index all_pixels, const Threads& threads) {
+    const Teams chosen =
+        Teams::of(tuning, kernel, threads.count, all_pixels, fan_in, depth(largest), columns);
+    teams = chosen.count;
+    block_columns = even_piece(chosen.columns, block_columns, column_step);
+    const BoxGrid grid(filters.images, largest, tuning.box_pixels);
+    const Index shortest =
+        larger(tuning.min_task_work / (block_columns * depth(largest)), kernel.rows);
+    slices = smaller(ceil_div(threads.wanted_fine_tasks(), weight_blocks() * grid.count()),
+                     ceil_div(grid.box(0).pixels(), shortest));
+    return grid;
+  }
+
   // For `TaskQueue::next`: the boxes that repay packing another bundle of weights.
   Index fewest_to_join(const BoxGrid& grid) const {
-    if (chunked() || grid.count() == 1 || bundle == weight_blocks()) return 1;
+    if (slices > 1 || chunked() || grid.count() == 1 || bundle == weight_blocks()) return 1;
     return ceil_div(joined_rows(tuning, kernel), grid.box(0).pixels());
   }
 
@@ -162,7 +186,8 @@ struct ConvolutionPlan {
   Index tap_depth;           // The channels of a tap, padded.
   Index parts;               // That K is split into: 1 unless the sums are very long.
   Index chunk_depth, column_step, block_columns, bundle = 1;
-  bool has_many_blocks = true;  // More weight blocks than threads.
+  Index slices = 1;  // Of a box: see `Regions::slice`.
+  Index teams = 1;   // See cpu/gemm/teams.h.
 };
 
 }  // namespace xdnn::cpu

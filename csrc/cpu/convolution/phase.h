@@ -62,6 +62,7 @@ struct Box {
   std::array<Interval, kSpatialAxes> axes;
 
   Index pixels() const { return images.size() * axes[0].size() * axes[1].size() * axes[2].size(); }
+  bool operator==(const Box&) const = default;
   Box clipped_to(const Phase& phase) const;
 };
 

@@ -78,4 +78,21 @@ void Regions::arrange(const Phase& phase, const Box& box, const Window& window, 
   }
 }
 
+Interval Regions::slice(Index index, Index count, Index tile_runs) const {
+  const auto tiles_of = [&](const Region& region) {
+    return ceil_div(region.runs.size(), tile_runs);
+  };
+  Index tiles = 0;
+  for (const Region& region : regions) tiles += tiles_of(region);
+  const auto first_run = [&](Index tile) {
+    for (const Region& region : regions) {
+      if (tile < tiles_of(region)) return share(region.runs, tile, tiles_of(region)).first;
+      tile -= tiles_of(region);
+    }
+    return Index(starts.size());
+  };
+  const Interval some = share({0, tiles}, index, count);
+  return {first_run(some.first), first_run(some.end)};
+}
+
 }  // namespace xdnn::cpu

@@ -20,6 +20,9 @@ class Regions {
   // nothing and need not be stored. Otherwise there is one region, with all taps.
   void arrange(const Phase& phase, const Box& box, const Window& window, Index row_run, bool trim);
 
+  // One of `count` shares of the runs, which cuts no tile of `tile_runs` short.
+  Interval slice(Index index, Index count, Index tile_runs) const;
+
   void clear() { regions.clear(), starts.clear(), result_rows.clear(); }
 
   std::vector<Region> regions;

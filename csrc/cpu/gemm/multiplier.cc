@@ -4,8 +4,7 @@
 
 namespace xdnn::cpu {
 
-Multiplier::Multiplier(const Microkernel& kernel, bool warm)
-    : kernel_(kernel), warm_(warm && kernel.row_run == 1) {
+Multiplier::Multiplier(const Microkernel& kernel, bool warm) : kernel_(kernel), warm_(warm) {
   if (kernel_.acquire) kernel_.acquire();
 }
 
@@ -99,7 +98,8 @@ void Multiplier::for_tiles(const RowSet& a, const Panels& b, std::span<const Blo
                           ? ceil_div(total, tallest) * ceil_div(b.columns, strip)
                           : 0;
   // Short sums leave no time for more than the kernel's call.
-  const bool is_plain = warm_ && calls == 0 && segments_.size() == 1 && strip == b.columns;
+  const bool is_plain =
+      warm_ && kernel_.row_run == 1 && calls == 0 && segments_.size() == 1 && strip == b.columns;
   if (is_plain) {
     tile.blocks = segments_[0].data(), tile.block_count = Index(segments_[0].size());
     tile.steps = steps;
@@ -162,7 +162,7 @@ void Multiplier::multiply(const RowSet& a, const Panels& b, std::span<const Bloc
   // A tile of AMX is stored only after all its sums, and long enough to wait for its own lines.
   const auto prefetch_output = [&](Interval current, Interval next, Interval columns) {
     const Interval runs = row_run > 1 ? current : next;
-    if ((chunk.last || is_direct) && !warm_)
+    if ((chunk.last || is_direct) && !(warm_ && (row_run == 1 || is_direct)))
       output.list_prefetches(
           {destination.rows + runs.first * row_run, destination.rows + runs.end * row_run},
           destination.column + columns.first, columns.size(), next_tile_);

@@ -3,6 +3,8 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "cpu/runtime/lookahead.h"
+
 namespace xdnn::cpu {
 
 std::optional<PackedLayout> PackedWeights::Shape::layout() const {
@@ -37,10 +39,9 @@ Panels PackedWeights::block(Index group, Interval k, Interval columns) const {
   return some;
 }
 
-Upcoming PackedWeights::after(Index group, Interval k, Interval columns, Index chunk_depth,
-                              bool takes_several) const {
+Upcoming PackedWeights::after(Index group, Interval k, Interval columns, Index chunk_depth) const {
   const bool ends_sum = k.end >= all_.depth, ends_group = ends_sum && columns.end >= all_.columns;
-  if ((ends_sum && !takes_several) || (ends_group && ++group == groups_)) return {};
+  if (ends_group && ++group == groups_) return {};
   const Index first_k = ends_sum ? 0 : k.end;
   const Index first = ends_group ? 0 : ends_sum ? columns.end : columns.first;
   const Panels next = block(group, {first_k, smaller(first_k + chunk_depth, all_.depth)},
@@ -50,6 +51,12 @@ Upcoming PackedWeights::after(Index group, Interval k, Interval columns, Index c
     return {{next.data, DType::kU8, next.panel_stride, 1}, panels, bytes};
   constexpr Index kLine = 64;  // As rows, lines can be shared out evenly.
   return {{next.data, DType::kU8, kLine, 1}, panels * bytes / kLine, kLine};
+}
+
+void PackedWeights::note_first(const Panels& block, const Tuning& tuning) {
+  const Index of_panel = block.offset(block.depth);
+  const Index contiguous = of_panel == block.panel_stride ? block.bytes() : of_panel;
+  note_first_weights(block.data, smaller(contiguous, tuning.lookahead_bytes));
 }
 
 }  // namespace xdnn::cpu

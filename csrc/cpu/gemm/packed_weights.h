@@ -36,11 +36,12 @@ class PackedWeights {
   // `k` starts at a multiple of the kernel's `depth_step`, and `columns` at a panel.
   Panels block(Index group, Interval k, Interval columns) const;
 
-  // What a worker reads after this block: the next chunk of K, or else the next columns, if it
-  // `takes_several` blocks of those. No packing brings weights into the cache, so the
-  // multiplications before must prefetch them.
-  Upcoming after(Index group, Interval k, Interval columns, Index chunk_depth,
-                 bool takes_several) const;
+  // What a worker reads after this block: the next chunk of K, or else the next columns. No packing
+  // brings weights into the cache, so the multiplications before must prefetch them.
+  Upcoming after(Index group, Interval k, Interval columns, Index chunk_depth) const;
+
+  // For a worker's first block: see cpu/runtime/lookahead.h.
+  static void note_first(const Panels& block, const Tuning& tuning);
 
  private:
   Panels all_;  // Of the first group.

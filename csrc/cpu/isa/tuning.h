@@ -59,6 +59,19 @@ struct Tuning {
   // In inference, a layer's input and result of up to this many bytes together are taken to be in a
   // cache, since the layers before have just used that memory. Prefetching them then only costs.
   Index warm_bytes = 8 << 20;
+  // The most of its next weights that a waiting thread prefetches.
+  Index lookahead_bytes = 192 << 10;
+
+  // ---- Weights that were packed before the call
+  // Fetching a weight takes as long as reading or writing this many values in another core's cache.
+  double fetching_cost = 0.5;
+  // The share of the second-level cache in which a block of them outlasts a task.
+  double weights_cache_share = 0.6;
+  // The fewest multiply-adds in a task if it does, and the fewest rows if not.
+  Index min_task_work = 1 << 16;
+  Index min_fetching_rows = 48;
+  // The next block is prefetched during at most so many rows.
+  Index prefetching_rows = 128;
 
   // ---- Elementwise
   // The most columns in a block.
@@ -76,8 +89,6 @@ struct Tuning {
   Index min_transposing_columns = 192;
   // Packing an element takes as long as reading this many in place.
   double packing_cost = 1.5;
-  // The same for fetching an element that was packed before the call.
-  double fetching_cost = 0.5;
   // The same for transposing one of A, which has been prefetched.
   double transposing_cost = 1.5;
   // A worker joins another's block of B only if this many tiles of rows are left.
@@ -143,10 +154,7 @@ struct Tuning {
   // The share of the second-level cache that the rows of a band take, in all layers together.
   double band_cache_share = 0.45;
   // Each band is planned anew, which costs more in a smaller one than leaving that cache does.
-  Index min_band_bytes = 768 << 10;
-  // A chain runs depth first only if each thread gets this many times the rows of the first layer
-  // that one row of the last needs.
-  Index min_rows_per_halo = 1;
+  Index min_band_bytes = 1280 << 10;
 
   // ---- Sliding depthwise kernels
   // The channels in a box. It has fewer than the most only if tasks are few.
@@ -228,6 +236,8 @@ struct Tuning {
   Index norm_tasks = 64;
   // The fewest elements in such a task.
   Index norm_task_elements = 8192;
+  // The same in the forward pass, whose tasks leave no sums.
+  Index norm_forward_task_elements = 2048;
   // Tasks that leave sums get this many rows, unless they would be fewer than `norm_few_tasks`.
   Index norm_rows_for_sums = 256;
   // The fewest rows in one, which repay its separate sums for dscale and dbias.

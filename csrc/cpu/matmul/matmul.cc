@@ -6,6 +6,7 @@
 #include "cpu/gemm/bias_gradient.h"
 #include "cpu/gemm/multiplier.h"
 #include "cpu/gemm/packed_weights.h"
+#include "cpu/gemm/teams.h"
 #include "cpu/matmul/in_place.h"
 #include "cpu/operations.h"
 
@@ -16,24 +17,27 @@ struct Task {
   Index batch, part;
   Interval rows, columns, pieces;
   Index first_row;  // Added to the result's rows.
+  // The rows during which this block's worker prefetches its next block of packed weights.
+  Interval prefetching;
 };
 
 class Worker {
  public:
   Worker(const MatmulPlan& plan, const PackedWeights& given, const Output& output,
-         BiasGradient* bias_gradient, bool has_many_blocks)
+         BiasGradient* bias_gradient)
       : plan_(plan),
         matrices_(plan.matrices),
         kernel_(plan.kernel),
         given_(given),
         output_(output),
         bias_gradient_(bias_gradient),
-        has_many_blocks_(has_many_blocks),
+        is_warm_(given && is_warm(matrices_.problem, plan.tuning)),
         packer_(*plan.isa.routines),
-        multiplier_(kernel_, given && is_warm(matrices_.problem, plan.tuning)) {}
+        multiplier_(kernel_, is_warm_) {}
 
   void run(const Task& task) {
     list_rows(task);
+    const bool is_repeat = std::exchange(last_columns_, task.columns) == task.columns;
     if (task.pieces.size() > 1) multiplier_.begin(Index(result_rows_.size()), task.columns.size());
     for (Index piece = task.pieces.first; piece < task.pieces.end; ++piece) {
       const Index slice = piece / plan_.chunks, k = piece % plan_.chunks * plan_.blocking.depth;
@@ -41,6 +45,7 @@ class Worker {
       const Chunk chunk = {piece == task.pieces.first, piece + 1 == task.pieces.end};
       const Matrix b = matrices_.b(task.batch, slice).at(k, task.columns.first);
       take_block_of_b(b, k, depth, task.columns, chunk);
+      if (given_) aim_prefetches(task, k, chunk, is_repeat);
       if (bias_gradient_ && !matrices_.problem.bias_gradient_of_lhs && task.rows.first == 0)
         bias_gradient_->add(task.part, b, depth, task.columns);
       multiply_bands(task, matrices_.a(task.batch, slice).at(0, k), depth, chunk);
@@ -48,6 +53,24 @@ class Worker {
   }
 
  private:
+  void aim_prefetches(const Task& task, Index k, Chunk chunk, bool is_repeat) {
+    prefetching_ = chunk.last ? task.prefetching : task.rows;
+    // A single tile of rows reads B as one stream, which the processor follows by itself.
+    const bool is_needless =
+        matrices_.rows <= kernel_.rows || prefetching_.size() == 0 ||
+        (!chunk.last && is_repeat &&
+         stays_cached(plan_.tuning, kernel_, matrices_.depth, task.columns.size()));
+    next_weights_ =
+        is_needless ? Upcoming()
+                    : given_.after(0, {k, k + panels_.depth}, task.columns, plan_.blocking.depth);
+  }
+
+  Upcoming weights_to_prefetch(Interval rows) const {
+    const Index first = larger(rows.first - prefetching_.first, 0),
+                end = rows.end - prefetching_.first;
+    return first < end ? next_weights_.shares(first, end, prefetching_.size()) : Upcoming();
+  }
+
   void multiply_bands(const Task& task, const Matrix& a, Index depth, Chunk chunk) {
     const bool readable =
         a.type == kernel_.a_type && a.column_stride == 1 && depth == panels_.depth;
@@ -69,10 +92,10 @@ class Worker {
         bias_gradient_->add(task.part, first.transposed(), depth, rows);
       const Index slot = row - task.rows.first;
       multiplier_.prefetch_meanwhile(
-          !is_one_band && rows.end < last
+          !is_one_band && !(is_warm_ && readable) && rows.end < last
               ? upcoming_band(a.at(rows.end, 0), smaller(last - rows.end, band), depth)
               : Upcoming(),
-          next_weights_.shares(slot, slot + rows.size(), task.rows.size()));
+          weights_to_prefetch(rows));
       const Destination destination = {result_rows_.data() + slot,
                                        task.columns.first,
                                        zeros_.empty() ? nullptr : zeros_.data() + slot,
@@ -103,17 +126,14 @@ class Worker {
   }
 
   void take_block_of_b(const Matrix& b, Index k, Index depth, Interval columns, Chunk chunk) {
-    next_weights_ = {};
     if (chunk.first && chunk.last && panels_.data && packed_ == std::pair(b.data, b.zero) &&
         columns.size() == panels_.columns)
       return;
     packed_ = {b.data, b.zero};
     if (given_) {
-      const Interval padded = {k, k + round_up(depth, kernel_.depth_step)};
-      panels_ = given_.block(0, padded, columns);
-      // A single tile of rows reads B as one stream, which the processor follows by itself.
-      if (matrices_.rows > kernel_.rows)
-        next_weights_ = given_.after(0, padded, columns, plan_.blocking.depth, has_many_blocks_);
+      const bool is_first = !panels_.data;
+      panels_ = given_.block(0, {k, k + round_up(depth, kernel_.depth_step)}, columns);
+      if (is_first) given_.note_first(panels_, plan_.tuning);
     } else {
       pack(b, depth, columns.size());
     }
@@ -160,12 +180,13 @@ class Worker {
   const PackedWeights& given_;
   const Output& output_;
   BiasGradient* const bias_gradient_;
-  const bool has_many_blocks_;  // More blocks of columns than threads.
+  const bool is_warm_;
   Packer packer_;
   Multiplier multiplier_;
   Scratch weights_, sums_of_columns_, staged_;
   Panels panels_;
   Upcoming next_weights_;
+  Interval prefetching_ = {0, 0}, last_columns_ = {0, 0};
   std::pair<const Byte*, const std::int32_t*> packed_;  // The origin of `panels_`, in this call.
   Index staged_depth_ = 0, row_step_ = 0;
   const std::int32_t* column_sums_ = nullptr;
@@ -203,14 +224,21 @@ void multiply_packed(const MatmulPlan& plan, const PackedWeights& given, const O
                           plan.kernel.sum_type);
   BiasGradient bias_gradient(*plan.isa.routines, matrices.problem, plan.parts);
   const bool sums_bias = bias_gradient.is_wanted() && passes_bias_factor(plan);
+  const Index pieces = ceil_div(matrices.rows, shape.rows),
+              blocks = ceil_div(matrices.columns, shape.columns);
+  // Otherwise the next block is another thread's.
+  const bool takes_several = blocks * shape.teams > threads.count;
+  const Index prefetching_rows = takes_several ? plan.tuning.prefetching_rows : 0;
   run_tasks(threads, plan.tasks(shape), [&](TaskQueue& queue) {
-    Worker worker(plan, given, split.target(), sums_bias ? &bias_gradient : nullptr,
-                  ceil_div(matrices.columns, shape.columns) > threads.count);
+    Worker worker(plan, given, split.target(), sums_bias ? &bias_gradient : nullptr);
     while (const auto index = queue.next(shape.fewest_to_join)) {
       Digits digits(*index);
       Task task;
-      task.rows = take_block(digits, matrices.rows, shape.rows);
-      task.columns = take_block(digits, matrices.columns, shape.columns);
+      const TeamTask place(digits, pieces, blocks, shape.teams);
+      task.rows = plan.rows_of({place.piece, place.piece + 1}, shape);
+      task.columns = block_of(place.block, matrices.columns, shape.columns);
+      const Interval band = plan.rows_of(place.band, shape);
+      task.prefetching = {larger(band.first, band.end - prefetching_rows), band.end};
       task.batch = digits.take(matrices.batches);
       task.part = digits.rest();
       task.pieces = share({0, plan.pieces()}, task.part, plan.parts);

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "cpu/gemm/output.h"
+#include "cpu/gemm/teams.h"
 
 namespace xdnn::cpu {
 
@@ -58,8 +59,41 @@ Index MatmulPlan::wanted_parts() const {
   return larger(smaller(Index(best), most), 1);
 }
 
+Interval MatmulPlan::rows_of(Interval tasks, const TaskShape& shape) const {
+  const Index rows = matrices.rows, tiles = ceil_div(rows, kernel.rows);
+  // A very short tile takes nearly as long as a whole one, so all tiles share the shortfall.
+  const bool spreads = kernel.row_run == 1 && matrices.problem.packed_rhs.data;
+  const auto first_row = [&](Index task) {
+    const Index row = task * shape.rows;
+    return smaller(spreads ? row / kernel.rows * rows / tiles : row, rows);
+  };
+  return {first_row(tasks.first), first_row(tasks.end)};
+}
+
 TaskShape MatmulPlan::divide(const Threads& threads) const {
+  if (matrices.problem.packed_rhs.data) return divide_among_teams(threads);
   return pieces() <= parts ? divide_rows_finely(threads) : divide_into_blocks(threads);
+}
+
+TaskShape MatmulPlan::divide_among_teams(const Threads& threads) const {
+  const Index rows = matrices.rows, depth = larger(matrices.depth, 1);
+  const Teams teams = Teams::of(tuning, kernel, ceil_div(threads.count, parts * matrices.batches),
+                                rows, depth, depth, matrices.columns);
+  Index width = even_piece(teams.columns, blocking.columns, kernel.columns);
+  for (;; width = round_up(width / 2, kernel.columns)) {
+    const Index blocks = parts * matrices.batches * ceil_div(matrices.columns, width);
+    const bool is_cached = stays_cached(tuning, kernel, depth, width);
+    const Index shortest =
+        is_cached ? tuning.min_task_work / (width * depth) : tuning.min_fetching_rows;
+    const Index wanted = is_cached ? threads.wanted_fine_tasks() : threads.wanted_tasks();
+    const Index pieces = round_up(ceil_div(wanted, blocks), teams.count);
+    const Index height = round_up(larger(ceil_div(rows, pieces), shortest), kernel.rows);
+    const TaskShape shape = {even_piece(rows, smaller(height, tuning.task_rows), kernel.rows),
+                             width, 1, teams.count};
+    if (tasks(shape) >= threads.wanted_tasks() || (is_cached && shortest > kernel.rows) ||
+        width <= larger(kernel.columns, tuning.min_task_columns))
+      return shape;
+  }
 }
 
 // Each part is one chunk, so a worker keeps its block of B from task to task, and short tasks cost
@@ -69,8 +103,6 @@ TaskShape MatmulPlan::divide_rows_finely(const Threads& threads) const {
   const bool has_runs = kernel.row_run > 1;
   const Index step = transposes_a || has_runs ? band : tuning.min_task_tiles * kernel.rows;
   const Index products = parts * matrices.batches;
-  const bool is_packed = matrices.problem.packed_rhs.data;
-  const double cost_of_b = is_packed ? tuning.fetching_cost : tuning.packing_cost;
   Index width = blocking.columns;
   double least = std::numeric_limits<double>::infinity();
   for (Index tried = width; threads.count > 1;) {
@@ -80,7 +112,7 @@ TaskShape MatmulPlan::divide_rows_finely(const Threads& threads) const {
     const Index overlaps = blocks + threads.count - std::gcd(blocks, threads.count);
     const Index packed = smaller(overlaps, blocks * ceil_div(matrices.rows, step)) + threads.count;
     const double cost =
-        cost_of_a() * double(blocks * matrices.rows) + cost_of_b * double(packed * tried);
+        cost_of_a() * double(blocks * matrices.rows) + tuning.packing_cost * double(packed * tried);
     if (cost < least) least = cost, width = tried;
     if (tried <= larger(kernel.columns, tuning.min_task_columns)) break;
     tried = even_piece(matrices.columns, tried - kernel.columns, kernel.columns);
@@ -90,7 +122,7 @@ TaskShape MatmulPlan::divide_rows_finely(const Threads& threads) const {
   const Index height = even_piece(matrices.rows, larger(smaller(tallest, tuning.task_rows), step),
                                   transposes_a || has_runs ? step : kernel.rows);
   // A task that has a block to itself packs it in any case.
-  const bool joins_freely = is_packed || height >= matrices.rows;
+  const bool joins_freely = height >= matrices.rows;
   return {height, width, joins_freely ? 1 : ceil_div(joined_rows(tuning, kernel), height)};
 }
 

@@ -12,6 +12,7 @@ namespace xdnn::cpu {
 struct TaskShape {
   Index rows, columns;
   Index fewest_to_join = 1;  // For `TaskQueue::next`.
+  Index teams = 1;           // See cpu/gemm/teams.h.
 };
 
 // Nothing but `divide` depends on the number of threads, and that changes the order of no sum.
@@ -27,6 +28,8 @@ class MatmulPlan {
     return parts * matrices.batches * ceil_div(matrices.rows, shape.rows) *
            ceil_div(matrices.columns, shape.columns);
   }
+  // The rows of these neighbouring tasks in one block of columns.
+  Interval rows_of(Interval tasks, const TaskShape& shape) const;
 
   const Matrices matrices;
   const Isa& isa;
@@ -43,6 +46,7 @@ class MatmulPlan {
  private:
   Index wanted_parts() const;
   double cost_of_a() const { return transposes_a ? tuning.transposing_cost : 1; }
+  TaskShape divide_among_teams(const Threads& threads) const;
   TaskShape divide_rows_finely(const Threads& threads) const;
   TaskShape divide_into_blocks(const Threads& threads) const;
 };

@@ -54,8 +54,9 @@ class NormPartition {
 
     tasks_in_part_ = (splits_rows ? pieces : 1) * ceil_div(period_, tile_) * (scale_rows / period_);
     const Index repeats = rows / scale_rows;
-    const Index fewest_repeats =
-        larger(ceil_div(tuning.norm_task_elements, tile_ * width), part_rows);
+    const Index elements =
+        problem.backward ? tuning.norm_task_elements : tuning.norm_forward_task_elements;
+    const Index fewest_repeats = larger(ceil_div(elements, tile_ * width), part_rows);
     const Index wanted = problem.backward ? tasks_with_sums(tuning, rows) : tuning.norm_tasks;
     parts = power_of_two_up_to(smaller(wanted / tasks_in_part_, repeats / fewest_repeats));
   }

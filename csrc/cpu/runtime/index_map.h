@@ -63,10 +63,14 @@ class Digits {
   Index rest_;
 };
 
+// One of the blocks of `size` that make up `total`.
+inline Interval block_of(Index index, Index total, Index size) {
+  return {index * size, smaller(index * size + size, total)};
+}
+
 // Takes the digit that says which block of `size`, out of `total`, is meant.
 inline Interval take_block(Digits& digits, Index total, Index size) {
-  const Index first = digits.take(ceil_div(total, size)) * size;
-  return {first, smaller(first + size, total)};
+  return block_of(digits.take(ceil_div(total, size)), total, size);
 }
 
 }  // namespace xdnn::cpu

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "cpu/isa/spin.h"
+#include "cpu/runtime/lookahead.h"
 
 namespace xdnn::cpu {
 namespace {
@@ -34,19 +35,20 @@ std::atomic<Index> helper_count = 0;
 
 void serve();
 
+void wait_briefly() {
+  if (!prefetch_next_weights()) pause_spinning();
+}
+
 class Job {
  public:
   Job(const Threads& threads, Index workers, Index tasks,
       const std::function<void(TaskQueue&)>& worker)
-      : threads_(threads),
-        ranges_(workers, &memory_),
-        is_taken_(workers, ranges_.get_allocator()),
-        worker_(worker) {
+      : threads_(threads), ranges_(workers, &memory_), worker_(worker) {
     for (Index i = 0; i < workers; ++i) {
       ranges_[i].next = ranges_[i].first = tasks * i / workers;
       ranges_[i].end = tasks * (i + 1) / workers;
     }
-    is_taken_[0] = true;
+    ranges_[0].is_taken = true;
     std::fegetenv(&float_mode_);
   }
 
@@ -83,9 +85,10 @@ class Job {
   std::optional<Index> take_range() {
     thread_local Index usual = 0;
     const Index count = Index(ranges_.size());
-    if (usual < count && !is_taken_[usual].exchange(true)) return usual;
+    if (usual < count && !ranges_[usual].is_taken.exchange(true)) return usual;
     for (Index range = count - 1; range > 0; --range) {
-      if (is_taken_[range] || is_taken_[range].exchange(true)) continue;
+      std::atomic<bool>& is_taken = ranges_[range].is_taken;
+      if (is_taken || is_taken.exchange(true)) continue;
       if (count > helper_count) usual = range;  // Every helper has a range in this job.
       return range;
     }
@@ -112,7 +115,6 @@ class Job {
   alignas(TaskQueue::Range) std::byte room_[4096];
   std::pmr::monotonic_buffer_resource memory_{room_, sizeof room_};
   std::pmr::vector<TaskQueue::Range> ranges_;
-  std::pmr::vector<std::atomic<bool>> is_taken_;
   const std::function<void(TaskQueue&)>& worker_;
   std::fenv_t float_mode_;
   std::mutex mutex_;
@@ -164,7 +166,7 @@ bool linger(std::uint64_t posted) {
       if (board.posted == posted) return false;
       ++helper_count;
     }
-    for (int i = 0; i < 8 && board.posted == posted; ++i) pause_spinning();
+    for (int i = 0; i < 8 && board.posted == posted; ++i) wait_briefly();
   }
   return true;
 }
@@ -203,7 +205,7 @@ void take_down(Posting& posting) {
   const auto patience = Clock::now() + kAfterLastJob;
   while (posting.visitors != 0) {
     if (Clock::now() < patience)
-      pause_spinning();
+      wait_briefly();
     else
       std::this_thread::yield();
   }

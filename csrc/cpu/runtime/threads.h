@@ -32,6 +32,7 @@ class TaskQueue {
   struct alignas(64) Range {
     std::atomic<Index> next;
     Index first, end;
+    std::atomic<bool> is_taken = false;  // By a worker, as the one to start on.
   };
 
   TaskQueue(std::span<Range> ranges, Index worker_index)

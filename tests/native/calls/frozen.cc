@@ -81,6 +81,16 @@ std::vector<Request> random_layers(Random& random, bool large) {
   return layers;
 }
 
+Request random_wide_layer(Random& random, Index work) {
+  const Index features = random.between(1, 300), channels = random.between(1, random.of({70, 700}));
+  Tensor x = {random.of({kF32, kF32, kBF16, kU8}),
+              {random.of({1, 1, 2}), 1, random.between(1, 15), channels}};
+  const bool pointwise = random.one_in(2);
+  x.shape[1] = std::min<Index>(work / (x.elements() * features * (pointwise ? 1 : 5)), 200) + 1;
+  x.fill(random);
+  return random_layer(random, x, features, false, pointwise);
+}
+
 Request packed(Request layer, const xdnn::PackedLayout& layout) {
   Tensor& w = layer.operands[1];
   const Index columns = w.shape.back(), channels = w.shape.end()[-2], taps = w.shape.end()[-3];

@@ -10,6 +10,9 @@ namespace checks {
 // first has no values yet. If `large`, their images do not fit a second-level cache.
 std::vector<Request> random_layers(Random& random, bool large);
 
+// One layer with many weights and few pixels, of about so many multiply-adds.
+Request random_wide_layer(Random& random, Index work);
+
 // The same layer, with its weights in this layout.
 Request packed(Request layer, const xdnn::PackedLayout& layout);
 
