@@ -18,7 +18,8 @@ from benchmarks import common, gpu_kernels, models
 from models import timing, zoo
 
 _WRAPPERS = {"ours": xdnn.accelerate, "jax": jax.jit}
-_PEERS = [*models.IN_TORCH, "jax"]
+_IN_TORCH = models.IN_TORCH | {"graphed": "as a CUDA graph"}
+_PEERS = _IN_TORCH | {"jax": "stock JAX"}
 
 
 @functools.cache
@@ -66,7 +67,7 @@ def _rows_of_type(dtype, options):
             process = stack.enter_context(
                 concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
             )
-            for peer in filter(models.IN_TORCH.get, options.peers):
+            for peer in filter(_IN_TORCH.get, options.peers):
                 which = name, dtype, options.batch, peer
                 ready.append(process.submit(_prepare_torch, *which))
                 turns[name][peer] = functools.partial(_turn_in, process, which)

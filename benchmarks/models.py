@@ -25,7 +25,7 @@ def torch_step(name, dtype, batch, peer, device="cpu"):
     torch_dtype = {"f32": torch.float32, "bf16": torch.bfloat16}[dtype]
     torch.backends.cudnn.benchmark = True
     return torch_zoo.gradient_step(
-        name, batch, torch_dtype, compiled=peer == "compiled", device=device
+        name, batch, torch_dtype, compiled=peer != "eager", graphed=peer == "graphed", device=device
     )
 
 
@@ -74,7 +74,7 @@ def _rows(options):
 def _print_table(dtype, rows, options):
     rivals = [peer for peer in options.peers if peer in options.rivals]
     best = "PyTorch" if options.rivals == IN_TORCH else "peer"
-    header = ["network", "ours", *map(PEERS.get, options.peers)]
+    header = ["network", "ours", *map(options.titles.get, options.peers)]
     print(f"\nMilliseconds in {dtype}:\n")
     table = timing.Table(header + [f"best {best} / ours"] * bool(rivals), options.networks)
     ratios = {}
@@ -91,7 +91,7 @@ def _print_table(dtype, rows, options):
 def parser(description, peers):
     """Its defaults are for a processor. The last column compares with the best of the `rivals`."""
     result = argparse.ArgumentParser(description=description)
-    result.set_defaults(rivals=IN_TORCH)
+    result.set_defaults(titles=peers, rivals=IN_TORCH)
     add = result.add_argument
     add("--networks", nargs="+", choices=zoo.NETWORKS, default=list(zoo.NETWORKS))
     add("--dtypes", nargs="+", choices=common.DTYPES, default=["f32"])

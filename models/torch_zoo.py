@@ -16,7 +16,25 @@ MODELS = {
 }
 
 
-def gradient_step(name, batch, dtype=torch.float32, *, compiled=False, device="cpu"):
+def _as_cuda_graph(run):
+    """A function that launches all the kernels of `run` at once, and returns its result."""
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):  # A recording may not compile or tune.
+        for _ in range(2):
+            run()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = run()
+
+    def replay():
+        graph.replay()
+        return result
+
+    replay.recorded = run  # The graph reads the arrays that this holds.
+    return replay
+
+
+def gradient_step(name, batch, dtype=torch.float32, *, compiled=False, graphed=False, device="cpu"):
     """A function that does what `zoo.gradient_step`'s does, channels-last and under autocast."""
     torch.manual_seed(0)
     model = MODELS[name]().to(device).train()
@@ -25,15 +43,16 @@ def gradient_step(name, batch, dtype=torch.float32, *, compiled=False, device="c
         model, x = model.to(memory_format=torch.channels_last), x.permute(0, 3, 1, 2)
     forward = torch.compile(model, dynamic=False) if compiled else model
 
-    def step():
+    def differentiate():
         model.zero_grad()
         with torch.autocast(device, dtype, enabled=dtype != torch.float32):
             y = forward(x)
         loss = (y.float() - 1).square().mean()
         loss.backward()
-        return loss.item()
+        return loss.detach()
 
-    return step
+    run = _as_cuda_graph(differentiate) if graphed else differentiate
+    return lambda: run().item()
 
 
 def inference(name, batch=1):
