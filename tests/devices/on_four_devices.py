@@ -280,7 +280,8 @@ def test_jax_partitioning(name, spec):
     with jax.set_mesh(mesh), mesh.jax_partitioning():
         results, program = run_in_place(with_gradients(layer), *place(mesh, args, spec))
     assert_close(results, expected)
-    assert program.count('custom_call_target="jax_xpu_dnn_') == 3
+    # Each shard has a program of its own, so an activation's gradient may be a further call.
+    assert len(re.findall('custom_call_target="jax_xpu_dnn_(?!elementwise)', program)) == 3
 
 
 def test_xla_partitions_a_strided_grouped_layer_with_sharded_weights():
