@@ -109,6 +109,7 @@ test-wheels: dist $(PYTHON_NEWEST)
 	twine check --strict dist/*
 	cibuildwheel --platform linux --print-build-identifiers
 	bash tests/release/wheels.sh $(abspath $(PYTHON_311) $(PYTHON_312) $(PYTHON_NEWEST))
+	bash tests/release/newest_jax.sh $(abspath $(PYTHON_312)) --quiet tests/compat tests/release/exported
 
 test-newest-jax: dist
 	bash tests/release/newest_jax.sh $(abspath $(PYTHON_312)) $(XDIST) $(ARGS)

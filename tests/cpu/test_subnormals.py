@@ -68,7 +68,7 @@ def test_exp_underflows_gradually(native, flushes):
     ids=str,
 )
 def test_conversions(native, flushes, x64, dtype, out_dtype):
-    v = np.append(TINY, 2.0**-24).astype(dtype)
+    v = np.array([*TINY, 2.0**-24], dtype)
 
     def scaled(v):
         return xdnn.matmul(jnp.ones(1, F32), v[None], out_dtype=out_dtype)

@@ -34,7 +34,9 @@ def test_quantize(wrap, dtype):
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_computed_scales_and_zero_points(wrap):
-    signed = wrap(lambda x: xdnn.quantize(x, axis=0))(SCALES[:, None] * np.append(HALVES[1:], 127))
+    signed = wrap(lambda x: xdnn.quantize(x, axis=0))(
+        SCALES[:, None] * np.array([*HALVES[1:], 127], F32)
+    )
     np.testing.assert_array_equal(signed.scale[:, 0], SCALES)
     assert (signed.values[:, :-1] == EVEN[1:]).all()
     ends = SCALES[:, None] * np.array([-6.5, 248.5], F32)
