@@ -160,6 +160,7 @@ def test_casts_and_moves_run_once_and_all_shapes_share_them(layer):
     assert_same(frozen(x[:20]), fn(weights, x[:20]))
 
 
+@pytest.mark.cpu_kernels("only they take packed weights")
 def test_both_halves_of_a_gate_are_packed_once_for_all_shapes():
     def fn(weights, x):
         return jax.nn.glu(x @ weights[0] + weights[1])

@@ -234,7 +234,7 @@ class Worker {
       if (given_) {
         const Interval columns = {weight_block.column, weight_block.column + weight_block.columns};
         panels = given_.block(weight_block.group, range, columns);
-        if (!std::exchange(has_started_, true)) given_.note_first(panels, plan_.tuning);
+        if (!std::exchange(has_started_, true)) given_.note_first(panels);
         const bool is_cached = packed || (is_repeat_ && plan_.slices > 1);
         if (!is_cached && (!chunk.last || takes_several_))
           next_weights = given_.after(weight_block.group, range, columns, plan_.chunk_depth);

@@ -53,10 +53,9 @@ Upcoming PackedWeights::after(Index group, Interval k, Interval columns, Index c
   return {{next.data, DType::kU8, kLine, 1}, panels * bytes / kLine, kLine};
 }
 
-void PackedWeights::note_first(const Panels& block, const Tuning& tuning) {
+void PackedWeights::note_first(const Panels& block) {
   const Index of_panel = block.offset(block.depth);
-  const Index contiguous = of_panel == block.panel_stride ? block.bytes() : of_panel;
-  note_first_weights(block.data, smaller(contiguous, tuning.lookahead_bytes));
+  note_first_weights(block.data, of_panel == block.panel_stride ? block.bytes() : of_panel);
 }
 
 }  // namespace xdnn::cpu

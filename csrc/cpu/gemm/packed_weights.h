@@ -41,7 +41,7 @@ class PackedWeights {
   Upcoming after(Index group, Interval k, Interval columns, Index chunk_depth) const;
 
   // For a worker's first block: see cpu/runtime/lookahead.h.
-  static void note_first(const Panels& block, const Tuning& tuning);
+  static void note_first(const Panels& block);
 
  private:
   Panels all_;  // Of the first group.

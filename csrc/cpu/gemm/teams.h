@@ -5,6 +5,7 @@
 // before, and fetching them from another core's cache can take longer than fetching from memory.
 #pragma once
 
+#include <cmath>
 #include <limits>
 
 #include "cpu/isa/tuning.h"
@@ -21,13 +22,14 @@ struct Teams {
   // `inputs` counts the values of A that each row adds, and `depth` the terms of a sum.
   static Teams of(const Tuning& tuning, const Microkernel& kernel, Index threads, Index rows,
                   Index inputs, Index depth, Index columns) {
+    const double per_weight = tuning.fetching_cost * std::sqrt(double(threads));
     Teams best;
     double least = std::numeric_limits<double>::infinity();
     for (Index size = 1;; size = smaller(2 * size, threads)) {
       const Teams teams = {threads / size, round_up(ceil_div(columns, size), kernel.columns)};
       const double band = double(round_up(ceil_div(rows, teams.count), kernel.rows));
       const double foreign = band * double(inputs + teams.columns) * (1 - 1 / double(size));
-      const double cost = tuning.fetching_cost * double(depth * teams.columns) + foreign;
+      const double cost = per_weight * double(depth * teams.columns) + foreign;
       if (cost < least) least = cost, best = teams;
       if (size == threads || teams.columns == kernel.columns) return best;
     }

@@ -59,12 +59,11 @@ struct Tuning {
   // In inference, a layer's input and result of up to this many bytes together are taken to be in a
   // cache, since the layers before have just used that memory. Prefetching them then only costs.
   Index warm_bytes = 8 << 20;
-  // The most of its next weights that a waiting thread prefetches.
-  Index lookahead_bytes = 192 << 10;
 
   // ---- Weights that were packed before the call
-  // Fetching a weight takes as long as reading or writing this many values in another core's cache.
-  double fetching_cost = 0.5;
+  // For one thread, fetching a weight takes as long as reading or writing this many values in
+  // another core's cache. It grows with the root of the threads that share the memory.
+  double fetching_cost = 0.35;
   // The share of the second-level cache in which a block of them outlasts a task.
   double weights_cache_share = 0.6;
   // The fewest multiply-adds in a task if it does, and the fewest rows if not.

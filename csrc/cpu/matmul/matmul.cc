@@ -133,7 +133,7 @@ class Worker {
     if (given_) {
       const bool is_first = !panels_.data;
       panels_ = given_.block(0, {k, k + round_up(depth, kernel_.depth_step)}, columns);
-      if (is_first) given_.note_first(panels_, plan_.tuning);
+      if (is_first) given_.note_first(panels_);
     } else {
       pack(b, depth, columns.size());
     }

@@ -75,6 +75,11 @@ void Plan::narrow(Index wanted) {
   block = smaller(block, even_piece(channels, round_up(widest, kLanes), kLanes));
 }
 
+void Plan::shorten(Index wanted) {
+  const Index rows = height.phases[0].result_size;
+  box_rows = even_piece(rows, smaller(box_rows, ceil_div(rows, wanted)));
+}
+
 Lines::Lines(const Plan& plan, const Routines& routines, const Images& source)
     : plan_(plan),
       routines_(routines),

@@ -45,6 +45,8 @@ struct Plan {
   Box box(Index index, Index block_index) const;
   // Halves the blocks, within limits, until there are `wanted`.
   void narrow(Index wanted);
+  // Shortens the boxes, until an image has about so many or each is one row.
+  void shorten(Index wanted);
   // The bytes from one pixel of a copy to the next.
   Index pitch() const { return 4 * block; }
 

@@ -169,11 +169,14 @@ void convolve(const Convolution& problem, Plan& plan, const Routines& routines,
   const Filters filters(problem);
   const Images source(problem, problem.lhs);
   const Output output(routines, problem, problem.result.rank() - 1);
-  const Index boxes = filters.sets * filters.images * plan.boxes_in_image();
   // In training, a layer has no steps, or keeps a value from before them.
   const bool warm = problem.pass == Pass::kForward && !problem.steps.empty() &&
                     !problem.accumulator.data && is_warm(problem, plan.tuning);
-  plan.narrow(ceil_div(ceil_div(threads.wanted_tasks(), warm ? 2 : 1), boxes));
+  const Index images = filters.sets * filters.images,
+              wanted = ceil_div(threads.wanted_tasks(), warm ? 2 : 1);
+  if (warm) plan.shorten(ceil_div(wanted, images));
+  const Index boxes = images * plan.boxes_in_image();
+  plan.narrow(ceil_div(wanted, boxes));
   const Index blocks = plan.blocks(), tasks = boxes * blocks;
   // Consecutive tasks go down an image, and so share lines. A warm input is shared out by rows
   // instead, as in the layers around it, so that a thread reads what it has just written.
