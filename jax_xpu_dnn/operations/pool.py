@@ -117,8 +117,8 @@ class Pool(Problem):
 
     def beyond_limits(self, inputs: Inputs) -> str | None:
         (x,), rank = inputs, len(self.window)
-        if not self.largest or x.dtype not in (np.float32, np.uint8):
-            return "its kernel takes only the maximum, of float32 or uint8"
+        if not self.largest or x.dtype not in (np.float32, jnp.bfloat16, np.uint8):
+            return "its kernel takes only the maximum, of float32, bfloat16 or uint8"
         if rank < 3 or not {*self.axes} <= {rank - 3, rank - 2}:
             return "its kernel pools only the two axes before the channels"
         if any(max(self.padding[axis]) >= self.window[axis] for axis in self.axes):

@@ -69,7 +69,8 @@ def test_many_channels(dtype, window, stride, padding):
         ((3, 1, 150, 83), (1, 3), (1, 2), ((0, 0), (0, 2))),
     ],
 )
-def test_the_kernel(native, shape, window, stride, padding):
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_the_kernel(native, shape, window, stride, padding, dtype):
     """Its bits are lax's, for zeros of either sign too."""
 
     def pool(x):
@@ -79,14 +80,15 @@ def test_the_kernel(native, shape, window, stride, padding):
         geometry = full(window, 1), full(stride, 1), full(padding, (0, 0))
         return lax.reduce_window(x, -np.inf, lax.max, *geometry)
 
-    values = np.array([0, -0.0, -1, 2, -np.inf, np.inf, np.nan], np.float32)
+    values = np.array([0, -0.0, -1, 2, -np.inf, np.inf, np.nan], dtype)
     x = np.random.default_rng(0).choice(values, shape, p=[0.1, 0.2, 0.3, 0.05, 0.31, 0.02, 0.02])
     pair, ours = np.stack([x, -x], 1), xdnn.accelerate(pool)
     assert "@jax_xpu_dnn_max_pool" in jax.jit(ours).lower(x).as_text()
     for wrap, arguments in (jax.jit, x), (lambda f: jax.vmap(f, 1), pair):
-        expected = np.asarray(wrap(pool)(arguments))
+        expected = np.asarray(wrap(pool)(arguments), np.float32)
         for result in native.results(wrap(ours), arguments).values():
-            np.testing.assert_array_equal(result, expected)
+            assert result.dtype == dtype
+            np.testing.assert_array_equal(result.astype(np.float32), expected)
             assert (np.signbit(result) == np.signbit(expected))[expected == 0].all()
 
 

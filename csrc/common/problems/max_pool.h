@@ -5,8 +5,8 @@
 
 namespace xdnn {
 
-// x and the result have one type, f32 or uint8, and differ only in the two axes before their last.
-// Every window overlaps x, and the padding takes no part. NaN wins, and +0 beats -0.
+// x and the result have one type, f32, bf16 or uint8, and differ only in the two axes before their
+// last. Every window overlaps x, and the padding takes no part. NaN wins, and +0 beats -0.
 struct MaxPool {
   struct Axis {
     Index input, output, window, stride, padding;

@@ -13,6 +13,14 @@ XDNN_INLINE Floats maximum(Floats a, Floats b) {
   return ((a == a) & (b == b)) ? greater : a + b;
 }
 
+// Each word holds two bf16, which are the upper halves of floats.
+XDNN_INLINE Words maximum(Words a, Words b) {
+  const auto upper = [](Words x, Words y) {
+    return Words(maximum(Floats(x & 0xffff0000), Floats(y & 0xffff0000))) & 0xffff0000;
+  };
+  return upper(a, b) | upper(a << 16, b << 16) >> 16;
+}
+
 template <class Values>
 void pool(Byte* to, const PoolWindow& window) {
   const auto reduce = [&](Index offset, auto read) {
@@ -44,6 +52,7 @@ namespace XDNN_ISA {
 PoolMaximum pool_maximum;
 
 void pool_maximum(Byte* to, const PoolWindow& window) {
+  if (window.type == DType::kBF16) return pool<Words>(to, window);
   window.type == DType::kF32 ? pool<Floats>(to, window) : pool<Bytes>(to, window);
 }
 

@@ -16,8 +16,9 @@ struct MaxPooling {
     require(plain.steps.empty() && call.results.size() == 1, "a max-pool takes no steps");
     MaxPool problem = {std::move(call.operands[0]), std::move(plain.result), {}, {}};
     const Array &x = problem.x, &y = problem.result;
-    require((x.type == DType::kF32 || x.type == DType::kU8) && y.type == x.type,
-            "x and the result must both be float32 or uint8");
+    require((x.type == DType::kF32 || x.type == DType::kBF16 || x.type == DType::kU8) &&
+                y.type == x.type,
+            "x and the result must both be float32, bfloat16 or uint8");
     require(x.rank() >= 3 && y.rank() == x.rank(), "x and the result need one rank, of 3 or more");
     const int first = x.rank() - 3;
     require(std::equal(x.shape.begin(), x.shape.begin() + first, y.shape.begin()) &&

@@ -102,7 +102,7 @@ void break_call(Random& random, Request& request) {
       if (request.is_contraction()) {
         request.attributes["zero_points"] = !request.get<bool>("zero_points");
       } else {
-        operands[0].type = random.of({kF64, kI8, request.target == "max_pool" ? kBF16 : kU8});
+        operands[0].type = random.of({kF64, kI8, request.target == "max_pool" ? kF16 : kU8});
       }
       break;
     default:

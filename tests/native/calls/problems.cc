@@ -215,7 +215,7 @@ Request random_concatenation(Random& random, Index work) {
 }
 
 Request random_max_pool(Random& random, Index work) {
-  Tensor x = {random.of({kF32, kU8}), {}};
+  Tensor x = {random.of({kF32, kBF16, kU8}), {}};
   do {
     x.shape.resize(random.between(3, 5));
     for (Index& size : x.shape) size = random.between(1, random.of({3, 20, 200}));
@@ -228,7 +228,7 @@ Request random_max_pool(Random& random, Index work) {
     y[axis] = random.between(1, (x.shape[axis] - 1 + padding.back()) / stride.back() + 1);
   }
   x.fill(random);
-  if (x.type == kF32 && random.one_in(4)) x.set_nan(random.between(0, x.elements() - 1));
+  if (x.type != kU8 && random.one_in(4)) x.set_nan(random.between(0, x.elements() - 1));
   return {"max_pool",
           {x},
           {{x.type, y}},

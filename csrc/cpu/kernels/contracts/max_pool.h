@@ -5,7 +5,8 @@
 
 namespace xdnn::cpu {
 
-// A rectangle of at least one pixel. Each has `bytes` of f32 or uint8, and follows its neighbour.
+// A rectangle of at least one pixel. Each has `bytes` of f32, bf16 or uint8, and follows its
+// neighbour.
 struct PoolWindow {
   const Byte* first;
   Index rows, row_stride, pixels, bytes;
