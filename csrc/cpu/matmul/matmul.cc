@@ -113,11 +113,11 @@ class Worker {
 
   void list_rows(const Task& task) {
     const Index first = matrices_.result_row(task.batch, task.rows.first);
-    row_step_ = matrices_.result_row(task.batch, task.rows.first + 1) - first;
-    result_rows_.assign(round_up(task.rows.size(), kernel_.row_run), kNoRow);
+    const Index step = row_step_ = matrices_.result_row(task.batch, task.rows.first + 1) - first;
+    result_rows_.resize(round_up(task.rows.size(), kernel_.row_run));
     Index row = task.first_row + first;
-    for (Index& each : std::span(result_rows_).first(task.rows.size()))
-      each = std::exchange(row, row + row_step_);
+    for (Index& each : result_rows_) each = std::exchange(row, row + step);
+    std::fill(result_rows_.begin() + task.rows.size(), result_rows_.end(), kNoRow);
     if (!plan_.corrects_sums) return;
     const Matrix a = matrices_.a(task.batch, 0);
     zeros_.resize(result_rows_.size());
@@ -155,10 +155,13 @@ class Worker {
   }
 
   RowSet row_set(const Byte* data, Index stride, Index rows, bool prefetched) {
-    starts_.resize(ceil_div(rows, kernel_.row_run));
-    Index start = 0;
-    for (Index& each : starts_) each = std::exchange(start, start + kernel_.row_run * stride);
-    return {data, starts_, stride, prefetched};
+    const Index runs = ceil_div(rows, kernel_.row_run), step = kernel_.row_run * stride;
+    if (std::exchange(start_step_, step) != step || runs > std::ssize(starts_)) {
+      starts_.resize(runs);
+      Index start = 0;
+      for (Index& each : starts_) each = std::exchange(start, start + step);
+    }
+    return {data, std::span(starts_).first(runs), stride, prefetched};
   }
 
   RowSet staged_rows(const Matrix& a, Index rows, Index depth) {
@@ -188,7 +191,7 @@ class Worker {
   Upcoming next_weights_;
   Interval prefetching_ = {0, 0}, last_columns_ = {0, 0};
   std::pair<const Byte*, const std::int32_t*> packed_;  // The origin of `panels_`, in this call.
-  Index staged_depth_ = 0, row_step_ = 0;
+  Index staged_depth_ = 0, row_step_ = 0, start_step_ = 0;
   const std::int32_t* column_sums_ = nullptr;
   std::vector<Index> result_rows_, starts_;
   std::vector<std::int32_t> zeros_;
