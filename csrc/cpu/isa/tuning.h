@@ -159,6 +159,8 @@ struct Tuning {
   // The channels in a box. It has fewer than the most only if tasks are few.
   Index sliding_max_channels = 256;
   Index sliding_min_channels = 32;
+  // The most if nothing is prefetched. The processor follows whole pixels better by itself.
+  Index sliding_warm_channels = 1024;
   // The most values in the lines that one line of outputs reads, and the next.
   Index sliding_values = 1 << 15;
   Index sliding_box_rows = 7;

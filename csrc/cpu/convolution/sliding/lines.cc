@@ -5,6 +5,8 @@
 
 #include "cpu/kernels/contracts/depthwise.h"
 
+#include "cpu/gemm/packed_weights.h"
+
 namespace xdnn::cpu::sliding {
 namespace {
 
@@ -45,7 +47,11 @@ Plan::Plan(const Convolution& problem, const Isa& isa)
       height(problem, 1),
       width(problem, 2),
       channels(problem.groups),
-      block(even_piece(channels, tuning.sliding_max_channels, kLanes)) {
+      // In training, a layer has no steps, or keeps a value from before them.
+      warm(problem.pass == Pass::kForward && !problem.steps.empty() && !problem.accumulator.data &&
+           is_warm(problem, tuning)),
+      block(even_piece(channels, warm ? tuning.sliding_warm_channels : tuning.sliding_max_channels,
+                       kLanes)) {
   const PhaseAxis &y = height.phases[0], &x = width.phases[0];
   const Index pixel_values = (y.weight_size + y.step) * x.step * block;
   box_pixels = even_piece(x.result_size, tuning.sliding_values / pixel_values, 14 * x.result_step);

@@ -57,6 +57,7 @@ struct Plan {
   const Index lanes;
   const Axis height, width;
   const Index channels;
+  const bool warm;  // See `Tuning::warm_bytes`.
   Index block, box_rows, box_pixels;
 };
 

@@ -9,7 +9,6 @@
 #include "cpu/convolution/sliding/lines.h"
 #include "cpu/gemm/bias_gradient.h"
 #include "cpu/gemm/output.h"
-#include "cpu/gemm/packed_weights.h"
 #include "cpu/kernels/contracts/depthwise.h"
 
 namespace xdnn::cpu::sliding {
@@ -17,9 +16,8 @@ namespace {
 
 class Worker {
  public:
-  Worker(const Plan& plan, const Routines& routines, const Images& source, bool warm = false)
+  Worker(const Plan& plan, const Routines& routines, const Images& source)
       : plan_(plan),
-        warm_(warm),
         routines_(routines),
         tap_count_(plan.height.phases[0].weight_size * plan.width.phases[0].weight_size),
         lines_(plan, routines, source),
@@ -51,13 +49,14 @@ class Worker {
     const Matrix result = {output.rows().data, result_type, plan_.channels, 1};
     for_lines(box, next, [&](const Box& line, const Box& following) {
       if (is_direct) {
-        if (!warm_) prefetch(result.at(first_row(following), following.channels.first), following);
+        if (!plan_.warm)
+          prefetch(result.at(first_row(following), following.channels.first), following);
         return run_line(routines_.depthwise->convolve, line,
                         result.at(first_row(line), line.channels.first), steps ? &*steps : nullptr);
       }
       result_rows_.resize(line.pixels.size());
       std::iota(result_rows_.begin(), result_rows_.end(), first_row(line));
-      if (!warm_)
+      if (!plan_.warm)
         output.list_prefetches(result_rows_, line.channels.first, line.channels.size(),
                                prefetches_);
       run_line(routines_.depthwise->convolve, line, copied());
@@ -104,7 +103,7 @@ class Worker {
     lines_.move_to(box);
     for (Index row = box.rows.first; row < box.rows.end; ++row) {
       const Box following = row + 1 < box.rows.end ? box.line(row + 1) : next.line(next.rows.first);
-      if (!warm_) lines_.list_prefetches(box.line(row), following, prefetches_);
+      if (!plan_.warm) lines_.list_prefetches(box.line(row), following, prefetches_);
       visit(box.line(row), following);
     }
   }
@@ -150,7 +149,6 @@ class Worker {
   }
 
   const Plan& plan_;
-  const bool warm_;  // Then nothing is prefetched.
   const Routines& routines_;
   const Index tap_count_;
   Lines lines_;
@@ -169,9 +167,7 @@ void convolve(const Convolution& problem, Plan& plan, const Routines& routines,
   const Filters filters(problem);
   const Images source(problem, problem.lhs);
   const Output output(routines, problem, problem.result.rank() - 1);
-  // In training, a layer has no steps, or keeps a value from before them.
-  const bool warm = problem.pass == Pass::kForward && !problem.steps.empty() &&
-                    !problem.accumulator.data && is_warm(problem, plan.tuning);
+  const bool warm = plan.warm;
   const Index images = filters.sets * filters.images,
               wanted = ceil_div(threads.wanted_tasks(), warm ? 2 : 1);
   if (warm) plan.shorten(ceil_div(wanted, images));
@@ -187,7 +183,7 @@ void convolve(const Convolution& problem, Plan& plan, const Routines& routines,
     return plan.box(digits.rest() * boxes_in_turn + in_turn, block);
   };
   run_tasks(threads, tasks, [&](TaskQueue& queue) {
-    Worker worker(plan, routines, source, warm);
+    Worker worker(plan, routines, source);
     while (const auto task = queue.next())
       worker.convolve(box(*task), box(*task + 1), filters, output, problem.result.type);
   });

@@ -185,8 +185,9 @@ void outer_tile(const Tile& tile) {
     constexpr int kRows = decltype(rows)::value;
     // A core that another thread shares is short of instruction slots, of which unrolling saves
     // some. It also makes the build longer, so only the usual tiles have it.
+    constexpr int kShortest = MaxRows - (Arithmetic::kA == DType::kF32);
     constexpr int kUnrolled =
-        kRows == MaxRows && kVectorBytes > 16 && Arithmetic::kA != DType::kF64 ? 4 : 1;
+        kRows >= kShortest && kVectorBytes > 16 && Arithmetic::kA != DType::kF64 ? 4 : 1;
     const Index vectors = ceil_div(tile.columns, kLanes<typename Arithmetic::Sum>);
     const Byte* panel = tile.b;
     Prefetcher prefetcher(tile, ceil_div(vectors, MaxWidth), kPrefetchPeriod * Arithmetic::kPack);
