@@ -24,7 +24,7 @@ class Worker {
  public:
   Worker(const ConvolutionPlan& plan, const PackedWeights& given, const Images& images,
          const SplitOutput& output, const Threads& threads)
-      : takes_several_(plan.weight_blocks() * plan.teams > threads.count),
+      : takes_several_blocks_(plan.weight_blocks() * plan.teams > threads.count),
         plan_(plan),
         kernel_(plan.kernel),
         given_(given),
@@ -236,7 +236,7 @@ class Worker {
         panels = given_.block(weight_block.group, range, columns);
         if (!std::exchange(has_started_, true)) given_.note_first(panels);
         const bool is_cached = packed || (is_repeat_ && plan_.slices > 1);
-        if (!is_cached && (!chunk.last || takes_several_))
+        if (!is_cached && (!chunk.last || takes_several_blocks_))
           next_weights = given_.after(weight_block.group, range, columns, plan_.chunk_depth);
       } else if (!packed) {
         pack(panels, range, weight_block, weight_set);
@@ -261,7 +261,7 @@ class Worker {
     }
   }
 
-  const bool takes_several_;  // Weight blocks. Otherwise the next one is another thread's.
+  const bool takes_several_blocks_;  // Otherwise the next weight block is another thread's.
   const ConvolutionPlan& plan_;
   const Microkernel& kernel_;
   const PackedWeights& given_;
@@ -271,8 +271,9 @@ class Worker {
   Packer packer_;
   Multiplier multiplier_;
   Scratch weights_, tap_;
-  std::pair<Index, Index> packed_ = {-1, -1};     // The weight set and bundle in `weights_`.
-  bool has_started_ = false, is_repeat_ = false;  // The second: the last task had these weights.
+  std::pair<Index, Index> packed_ = {-1, -1};  // The weight set and bundle in `weights_`.
+  bool is_repeat_ = false;                     // Whether the last task had the same weights.
+  bool has_started_ = false;
   // What the rows have been prepared for.
   Box box_ = {};
   WeightBlock previous_;

@@ -91,7 +91,7 @@ struct ConvolutionPlan {
             .line_pitch = unrolled ? line_depth(phase) : 0};
   }
 
-  // Chooses the boxes and bundles. Neither changes the order of any sum.
+  // Chooses the boxes, their slices and the bundles. None changes the order of any sum.
   BoxGrid divide(const Threads& threads) {
     const Index all_pixels = BoxGrid(filters.images, largest, INT32_MAX).box(0).pixels();
     if (suits_slices(all_pixels, threads)) return divide_into_slices(all_pixels, threads);

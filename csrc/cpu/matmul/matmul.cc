@@ -53,6 +53,7 @@ class Worker {
   }
 
  private:
+  // `is_repeat` if the last task had the same columns, whose chunks may then still be cached.
   void aim_prefetches(const Task& task, Index k, Chunk chunk, bool is_repeat) {
     prefetching_ = chunk.last ? task.prefetching : task.rows;
     // A single tile of rows reads B as one stream, which the processor follows by itself.
@@ -229,7 +230,7 @@ void multiply_packed(const MatmulPlan& plan, const PackedWeights& given, const O
   const bool sums_bias = bias_gradient.is_wanted() && passes_bias_factor(plan);
   const Index pieces = ceil_div(matrices.rows, shape.rows),
               blocks = ceil_div(matrices.columns, shape.columns);
-  // Otherwise the next block is another thread's.
+  // If a thread takes only one block, the next is another thread's.
   const bool takes_several = blocks * shape.teams > threads.count;
   const Index prefetching_rows = takes_several ? plan.tuning.prefetching_rows : 0;
   run_tasks(threads, plan.tasks(shape), [&](TaskQueue& queue) {

@@ -75,6 +75,8 @@ TaskShape MatmulPlan::divide(const Threads& threads) const {
   return pieces() <= parts ? divide_rows_finely(threads) : divide_into_blocks(threads);
 }
 
+// Packed weights cost a task nothing while they stay cached, so tasks are short, which evens out
+// the threads' loads. Blocks become narrower only if the rows alone give too few tasks.
 TaskShape MatmulPlan::divide_among_teams(const Threads& threads) const {
   const Index rows = matrices.rows, depth = larger(matrices.depth, 1);
   const Teams teams = Teams::of(tuning, kernel, ceil_div(threads.count, parts * matrices.batches),
