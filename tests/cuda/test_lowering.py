@@ -92,9 +92,17 @@ def test_sums_that_a_step_scales_back_do_not_overflow_f16(extension, dtype, sums
     assert re.search(f"dot_general.*-> tensor<64x64x{sums}>", text)
 
 
-def test_an_int8_matmul_reaches_xla_as_it_is(extension):
+def test_an_int8_matmul_reaches_xla_as_it_is(extension, monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS", raising=False)
     text = lowered(xdnn.matmul, ((64, 512), (512, 64)), I8)
     assert re.search(r"dot_general.*\(tensor<64x512xi8>, tensor<512x64xi8>\) -> \S+xi32>", text)
+
+
+def test_an_int8_matmul_avoids_kernels_that_xla_has_not_checked(extension, monkeypatch):
+    jax.devices()  # XLA has read its flags.
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_autotune_level=0")
+    text = lowered(xdnn.matmul, ((64, 512), (512, 64)), I8)
+    assert re.search(r"dot_general.*\(tensor<64x512xf64>, tensor<512x64xf64>\)", text)
 
 
 def test_native_refuses_float64(extension, x64):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
+import os
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,8 +27,10 @@ def _transposed(
     return result
 
 
-# XLA counts the terms of some shorter sums twice.
+# Some of XLA's int8 kernels count each term twice. It picks one of those for shorter sums, and for
+# any sum if a flag stops it from comparing the results of the kernels that it tries.
 _SHORTEST_INT8_SUM = 64
+_UNCHECKED_KERNELS = re.compile(r"xla_gpu_autotune_level=[0-3]\b")
 
 # XLA pads the channels of a convolution to a multiple of this, for the tensor cores.
 CUDNN_CHANNELS = 8
@@ -156,7 +160,8 @@ def _multiply(
     if not (lhs.dtype == rhs.dtype == np.int8 and sum_type == np.int32):
         return problem.sums(call, lhs, rhs, sum_type)
     depth = problem.depth(lhs.shape, rhs.shape)
-    if isinstance(depth, int) and depth >= _SHORTEST_INT8_SUM:
+    is_checked = not _UNCHECKED_KERNELS.search(os.environ.get("XLA_FLAGS", ""))
+    if is_checked and isinstance(depth, int) and depth >= _SHORTEST_INT8_SUM:
         return problem.in_lax(lhs, rhs, preferred_element_type=sum_type)
     return _in_float64(_multiply, call, lhs, rhs, sum_type)
 
