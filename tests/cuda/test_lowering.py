@@ -101,7 +101,7 @@ def test_an_int8_matmul_reaches_xla_as_it_is(extension, monkeypatch):
 def test_an_int8_matmul_avoids_kernels_that_xla_has_not_checked(extension, monkeypatch):
     jax.devices()  # XLA has read its flags.
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_autotune_level=0")
-    text = lowered(xdnn.matmul, ((64, 512), (512, 64)), I8)
+    text = lowered(lambda a, b: xdnn.matmul(a, b), ((64, 512), (512, 64)), I8)  # Not yet cached.
     assert re.search(r"dot_general.*\(tensor<64x512xf64>, tensor<512x64xf64>\)", text)
 
 
