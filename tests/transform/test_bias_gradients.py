@@ -28,6 +28,7 @@ LAYERS = {
     "dense": (jnp.matmul, (3, 700, 37), (37, 70), (70,)),
     "weights_transposed": (lambda x, w: x @ w.T, (1100, 50), (75, 50), (75,)),
     "heads": (functools.partial(jnp.tensordot, axes=1), (2, 33, 40), (40, 3, 17), (3, 17)),
+    "rows_apart": (functools.partial(jnp.einsum, "bkt,kn->btn"), (9, 40, 5), (40, 70), (70,)),
     "few_inputs": (jnp.matmul, (90, 3), (3, 70), (70,)),
     "pointwise": (conv, (2, 9, 9, 20), (1, 1, 20, 33), (33,)),
     "3x3": (conv, (2, 30, 31, 50), (3, 3, 50, 19), (19,)),

@@ -203,7 +203,10 @@ bool passes_bias_factor(const MatmulPlan& plan) {
   const Matrices& matrices = plan.matrices;
   const bool of_lhs = matrices.problem.bias_gradient_of_lhs;
   const Matrix factor = of_lhs ? matrices.a(0, 0).transposed() : matrices.b(0, 0);
-  return matrices.batches == 1 && factor.column_stride == 1;
+  // Of summed axes that do not merge, the depth is the longest, which need not be the innermost.
+  const bool has_adjacent_rows =
+      matrices.slices == 1 || factor.row_stride == matrices.problem.bias_gradient.elements();
+  return matrices.batches == 1 && factor.column_stride == 1 && has_adjacent_rows;
 }
 
 // Weights can be packed before the call if they are one row-major matrix on the right.
