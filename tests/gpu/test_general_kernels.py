@@ -78,6 +78,15 @@ def test_integer_parts_are_added_in_64_bits(kernels, size):
     check_sums_past_32_bits(kernels, 4 * size, size)
 
 
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_the_parts_of_a_large_result_are_added_four_values_at_a_time(kernels, dtype):
+    a, b = randoms((260, 2056), (2056, 264), dtype=dtype)
+    with as_on_a_gpu(kernels, dtype):
+        if kernels == SYCL:
+            assert "parts" in xdnn.explain(xdnn.matmul)(a, b)[0].kernel
+        kernels.check(xdnn.matmul, (a, b), oracle.real(a) @ oracle.real(b))
+
+
 @pytest.mark.parametrize("dtype", [F32, BF16, U8], ids=str)
 @pytest.mark.parametrize("name", LAYERS)
 def test_layers(kernels, name, dtype):

@@ -10,6 +10,7 @@
 #include <numeric>
 
 #include "common/problems/convolution.h"
+#include "gpu/device/divisor.h"
 #include "gpu/device/numbers.h"
 
 namespace xdnn::cuda {
@@ -20,27 +21,6 @@ inline constexpr int kVectorBytes = 16;  // What a thread copies in one access.
 inline constexpr int kBankBytes = 128;   // Shared memory's banks repeat after these.
 inline constexpr int kMaxStride = 8;
 inline constexpr int kWarp = 32;
-
-// Divides a number below 2^31 by a multiplication (Granlund and Montgomery, 1994).
-struct Divisor32 {
-  int value = 1;
-  unsigned multiplier = 1, shift = 0;
-
-  Divisor32() = default;
-  Divisor32(Index divisor) : value(int(divisor)) {
-    while (Index{1} << shift < divisor) ++shift;
-    multiplier = unsigned((((Index{1} << shift) - divisor) << 32) / divisor + 1);
-  }
-
-  XDNN_DEVICE int quotient(int n) const { return (__umulhi(n, multiplier) + n) >> shift; }
-
-  // Returns the remainder, and leaves the quotient in `n`.
-  XDNN_DEVICE int take(int& n) const {
-    const int rest = quotient(n), digit = n - rest * value;
-    n = rest;
-    return digit;
-  }
-};
 
 // One axis of a tile. Output j reads, with tap t, position `j * step + t` of the copy.
 struct TileAxis {

@@ -7,14 +7,19 @@ namespace {
 
 // Two or three work-groups share a multiprocessor, so one multiplies while another waits. That is
 // faster than one with a larger tile, or with more stages.
-constexpr MatrixShape kSquare = {.rows = 128,
-                                 .columns = 128,
-                                 .block_rows = 64,
-                                 .block_columns = 64,
-                                 .slices = 4,
-                                 .rounds = 2,
-                                 .resident = 2,
-                                 .plain_loops = 4};
+constexpr MatrixShape kSquareOfBytes = {.rows = 128,
+                                        .columns = 128,
+                                        .block_rows = 64,
+                                        .block_columns = 64,
+                                        .slices = 4,
+                                        .rounds = 2,
+                                        .resident = 2,
+                                        .plain_loops = 4};
+constexpr MatrixShape kSquare = [] {
+  MatrixShape shape = kSquareOfBytes;
+  shape.batch = 8;
+  return shape;
+}();
 constexpr MatrixShape kTall = {.rows = 256,
                                .columns = 64,
                                .block_rows = 64,
@@ -22,7 +27,8 @@ constexpr MatrixShape kTall = {.rows = 256,
                                .slices = 4,
                                .rounds = 2,
                                .resident = 2,
-                               .plain_loops = 4};
+                               .plain_loops = 4,
+                               .batch = 8};
 // Bytes with a zero point pass through registers, of which the tall shape leaves too few.
 constexpr MatrixShape kTallOfBytes = {.rows = 128,
                                       .columns = 64,
@@ -50,7 +56,7 @@ TileKernels tensor_core_tiles() {
       on_tensor_cores<BFloat16, kTall>("bf16 tensor-core"),
       on_tensor_cores<Float16, kSquare>("f16 tensor-core"),
       on_tensor_cores<Float16, kTall>("f16 tensor-core"),
-      on_tensor_cores<std::int8_t, kSquare>("int8 tensor-core"),
+      on_tensor_cores<std::int8_t, kSquareOfBytes>("int8 tensor-core"),
       on_tensor_cores<std::int8_t, kTallOfBytes>("int8 tensor-core")};
   return kKernels;
 }

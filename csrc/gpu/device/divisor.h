@@ -27,13 +27,35 @@ class Divisor64 {
   // Returns the remainder, and leaves the quotient in `index`.
   XDNN_DEVICE Index take(Index& index) const {
     const Index whole = index;
-    index = Index((multiply_high(whole, factor_) + whole) >> shift_);
+    index = Index((multiply_high(std::uint64_t(whole), factor_) + whole) >> shift_);
     return whole - index * value_;
   }
 
  private:
   Index value_, shift_;
   std::uint64_t factor_ = 0;
+};
+
+// The same for numbers below 2^31, in a fifth of the instructions.
+struct Divisor32 {
+  int value = 1;
+  unsigned multiplier = 1, shift = 0;
+
+  Divisor32() = default;
+  Divisor32(Index divisor) : value(int(divisor)) {
+    while (Index{1} << shift < divisor) ++shift;
+    multiplier = unsigned((((Index{1} << shift) - divisor) << 32) / divisor + 1);
+  }
+
+  XDNN_DEVICE int quotient(int n) const {
+    return int((multiply_high(unsigned(n), multiplier) + n) >> shift);
+  }
+
+  XDNN_DEVICE int take(int& n) const {
+    const int rest = quotient(n), digit = n - rest * value;
+    n = rest;
+    return digit;
+  }
 };
 
 }  // namespace xdnn::gpu

@@ -91,6 +91,27 @@ struct Finish {
   }
 };
 
+// The same without any step, for four neighbours at a time.
+struct AddQuads {
+  static constexpr int kThreads = 128;
+  const Float4* sums;
+  Byte* result;
+  DType type;
+  Index quads, parts;
+
+  XDNN_DEVICE void operator()(Item item) const {
+    const Index index = item.group() * kThreads + item.thread();
+    if (index >= quads) return;
+    Float4 total = {};
+    for (Index part = 0; part < parts; ++part) {
+      const Float4 quad = global(sums)[part * quads + index];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) total[i] += quad[i];
+    }
+    store4(result, type, 4 * index, total);
+  }
+};
+
 }  // namespace
 
 Epilogue prepare_epilogue(const Contraction& problem, Stream& stream) {
@@ -139,6 +160,14 @@ void finish(const Contraction& problem, const float* sums, Stream& stream, Index
 
 void finish(const Epilogue& epilogue, const float* sums, Index elements, Stream& stream,
             Index parts) {
+  const DType type = epilogue.result_type;
+  // With fewer elements, quads would leave most of a GPU idle.
+  if (epilogue.is_plain(type) && elements % 4 == 0 && elements >= 1 << 16 &&
+      is_aligned(epilogue.result, 4 * size_of(type))) {
+    const AddQuads kernel = {reinterpret_cast<const Float4*>(sums), epilogue.result, type,
+                             elements / 4, parts};
+    return stream.launch(kernel, ceil_div(kernel.quads, AddQuads::kThreads));
+  }
   stream.launch(Finish{epilogue, sums, elements, parts, Divisor64(epilogue.columns)},
                 ceil_div(elements, Finish::kThreads));
 }

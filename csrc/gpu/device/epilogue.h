@@ -195,7 +195,8 @@ struct Epilogue {
 Epilogue prepare_epilogue(const Problem& problem, Stream& stream);
 Epilogue prepare_epilogue(const Contraction& problem, Stream& stream);
 
-// Finishes the result from `parts` dense arrays of its shape, which are added in order.
+// Finishes the result from `parts` dense arrays of its shape, which are added in order. `sums` is
+// aligned to 16 bytes.
 void finish(const Contraction& problem, const float* sums, Stream& stream, Index parts = 1);
 void finish(const Epilogue& epilogue, const float* sums, Index elements, Stream& stream,
             Index parts);

@@ -81,6 +81,7 @@ class Item {
 XDNN_DEVICE std::uint64_t multiply_high(std::uint64_t a, std::uint64_t b) {
   return __umul64hi(a, b);
 }
+XDNN_DEVICE unsigned multiply_high(unsigned a, unsigned b) { return __umulhi(a, b); }
 
 template <class T>
 XDNN_DEVICE T* global(T* address) {
@@ -145,7 +146,8 @@ class Item {
   void* local_;
 };
 
-XDNN_DEVICE std::uint64_t multiply_high(std::uint64_t a, std::uint64_t b) {
+template <class Unsigned>
+XDNN_DEVICE Unsigned multiply_high(Unsigned a, Unsigned b) {
   return sycl::mul_hi(a, b);
 }
 

@@ -47,15 +47,16 @@ XDNN_DEVICE void with_result_type(DType type, Visit visit) {
 // Those steps, with the operands of four neighbouring columns.
 class QuadSteps {
  public:
-  XDNN_DEVICE QuadSteps(const ColumnSteps& steps, Index column)
-      : steps_(steps),
-        bias_(steps.bias.at(column, -0.f)),
-        scale_(steps.scale.at(column, 1)),
-        second_scale_(steps.second_scale.at(column, 1)),
-        shift_(steps.shift.at(column, -0.f)),
-        divisor_(steps.divisor.at(column, 1)),
-        zero_point_(steps.zero_point.at(column, 0)) {
-    if (!steps.divisor.data) return;
+  XDNN_DEVICE explicit QuadSteps(const ColumnSteps& steps) : steps_(steps) {}
+
+  // If so, `read_operands` must come first.
+  XDNN_DEVICE bool has_operands() const { return steps_.affine || steps_.divisor.data; }
+
+  XDNN_DEVICE void read_operands(Index column) {
+    bias_ = steps_.bias.at(column, -0.f), shift_ = steps_.shift.at(column, -0.f);
+    scale_ = steps_.scale.at(column, 1), second_scale_ = steps_.second_scale.at(column, 1);
+    if (!steps_.divisor.data) return;
+    divisor_ = steps_.divisor.at(column, 1), zero_point_ = steps_.zero_point.at(column, 0);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       inverse_[i] = 1 / divisor_[i];
@@ -63,20 +64,29 @@ class QuadSteps {
     }
   }
 
-  template <class T>
-  XDNN_DEVICE void store(T* target, Float4 v) const {
+  // All steps but `quantize`, which `store` applies.
+  template <int kCount>
+  XDNN_DEVICE void apply(Float4 (&quads)[kCount]) const {
     if (steps_.affine) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        v[i] = rounded_product((v[i] + bias_[i]) * scale_[i], second_scale_[i]);
-        v[i] += shift_[i];
+      for (int j = 0; j < 4 * kCount; ++j) {
+        const int i = j % 4;
+        float& v = quads[j / 4][i];
+        v = rounded_product((v + bias_[i]) * scale_[i], second_scale_[i]);
+        v += shift_[i];
       }
     }
     if (steps_.relu) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        v[i] = v[i] < 0 ? 0 : v[i] > steps_.ceiling ? steps_.ceiling : v[i];
+      for (int j = 0; j < 4 * kCount; ++j) {
+        float& v = quads[j / 4][j % 4];
+        v = v < 0 ? 0 : v > steps_.ceiling ? steps_.ceiling : v;
+      }
     }
+  }
+
+  template <class T>
+  XDNN_DEVICE void store(T* target, Float4 v) const {
     if constexpr (sizeof(T) == 1) {
       if (moderate_) {
 #pragma unroll
@@ -127,7 +137,7 @@ class QuadSteps {
   }
 
   const ColumnSteps& steps_;
-  Float4 bias_, scale_, second_scale_, shift_, divisor_, zero_point_, inverse_ = {};
+  Float4 bias_, scale_, second_scale_, shift_, divisor_, zero_point_, inverse_;
   bool moderate_ = true;  // Whether no divisor can make `quotient` overflow or underflow.
 };
 

@@ -26,6 +26,7 @@ struct MatrixShape {
   int rounds = 1;    // In how many the sums pass through local memory.
   int resident = 1;  // Work-groups on each of CUDA's multiprocessors.
   int plain_loops = 0;
+  int batch = 4;  // The rows that a work-item stores at a time.
 };
 
 template <class Unit, MatrixShape kShape>
@@ -48,6 +49,7 @@ class MatrixMicrokernel {
   static constexpr int kThreads = kDown * kAcross * Unit::kLanes, kSubGroup = Unit::kSubGroup;
   static constexpr int kStages = kShape.stages, kResident = kShape.resident;
   static constexpr int kPlainLoops = kShape.plain_loops;
+  static constexpr bool kMultipliesLate = !kInteger;  // Bytes need the registers to transpose.
   using Word = std::uint32_t;
 
   struct Stage {
@@ -96,6 +98,31 @@ class MatrixMicrokernel {
     depth_ += kDepth;
   }
 
+  // The operands for one unit's depth.
+  struct Slice {
+    typename Unit::A a[kAs];
+    typename Unit::B b[kBs];
+  };
+
+  // The same, except that a step's last slice stays in `late` until the
+  // next step. Its products keep the unit busy while that step's first slice is loaded.
+  template <class Fetch>
+  XDNN_DEVICE void multiply_late(Stage& stage, Directions along_depth, Slice& late, Fetch fetch) {
+#pragma unroll
+    for (int i = 0; i < kSlices; ++i) {
+      const Slice earlier = late;
+      load(late, stage, i * kUnitDepth, along_depth);
+      add(earlier);
+      if (i == 0) fetch();
+    }
+  }
+
+  XDNN_DEVICE void add(const Slice& slice) {
+#pragma unroll
+    for (int i = 0; i < kAs * kBs; ++i)
+      Unit::multiply_add(Unit::group(item_), sums_[i], slice.a[i / kBs], slice.b[i % kBs]);
+  }
+
   template <class Lhs, class Rhs>
   XDNN_DEVICE void drain(const Lhs& lhs, const Rhs& rhs, const TileOutput& output) {
     if constexpr (kInteger) memory_.offsets.finish(item_, lhs, rhs, depth_);
@@ -115,16 +142,10 @@ class MatrixMicrokernel {
       }
       return sums;
     };
-    output.store_tile<kThreads, kRows, kColumns, kRounds>(item_, stage, staged);
+    output.store_tile<kThreads, kRows, kColumns, kRounds, kShape.batch>(item_, stage, staged);
   }
 
  private:
-  // The operands for one unit's depth.
-  struct Slice {
-    typename Unit::A a[kAs];
-    typename Unit::B b[kBs];
-  };
-
   // The sub-groups take turns down the tile, so each has a share in every round.
   XDNN_DEVICE int row(int i) const { return row_ + i * kDown * Unit::kRows; }
   XDNN_DEVICE int column(int j) const { return column_ + j * Unit::kColumns; }
@@ -137,12 +158,6 @@ class MatrixMicrokernel {
 #pragma unroll
     for (int i = 0; i < kAs; ++i)
       Unit::load_a(group, slice.a[i], stage.lhs, row(i), k, along_depth.lhs);
-  }
-
-  XDNN_DEVICE void add(const Slice& slice) {
-#pragma unroll
-    for (int i = 0; i < kAs * kBs; ++i)
-      Unit::multiply_add(Unit::group(item_), sums_[i], slice.a[i / kBs], slice.b[i % kBs]);
   }
 
   Item item_;

@@ -70,12 +70,10 @@ std::optional<PackedProduct> pack_positions(const Product& product, int word_bit
 }
 
 ShortAxisTable::ShortAxisTable(const Axes& axes) : count(gpu::count(axes)) {
-  for (const auto& [any_size, step] : axes) {
-    const std::uint64_t size = larger(any_size, 1), shift = std::bit_width(size - 1);
-    const std::uint64_t factor = (((std::uint64_t{1} << shift) - size) << 32) / size + 1;
-    entries_[length_++] = {Word(size),          Word(factor),      Word(shift),
-                           Word(step.lhs),      Word(step.rhs),    Word(step.lhs_zero),
-                           Word(step.rhs_zero), Word(step.result), Word(step.position[0])};
+  Entry* next = entries_;
+  for (const auto& [size, step] : axes) {
+    *next++ = {larger(size, 1),     Word(step.lhs),    Word(step.rhs),        Word(step.lhs_zero),
+               Word(step.rhs_zero), Word(step.result), Word(step.position[0])};
   }
 }
 

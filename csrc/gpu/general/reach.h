@@ -9,7 +9,7 @@
 
 #include <optional>
 
-#include "gpu/device/platform.h"
+#include "gpu/device/divisor.h"
 #include "gpu/general/products.h"
 
 namespace xdnn::gpu {
@@ -49,33 +49,39 @@ class ShortAxisTable {
   explicit ShortAxisTable(const Axes& axes);
 
   XDNN_DEVICE Place at(Index wide_index, const Place& start = {}) const {
-    Word index = Word(wide_index), lhs = Word(start.lhs), rhs = Word(start.rhs);
+    int index = int(wide_index);
+    Word lhs = Word(start.lhs), rhs = Word(start.rhs);
     Word lhs_zero = Word(start.lhs_zero), rhs_zero = Word(start.rhs_zero);
     Word result = Word(start.result), position = Word(start.position[0]);
     const auto take = [&](const Entry& axis) __attribute__((always_inline)) {
-      const Word rest = (Word(std::uint64_t{index} * axis.factor >> 32) + index) >> axis.shift;
-      const Word steps = index - rest * axis.size;
+      const Word steps = axis.size.take(index);
       lhs += steps * axis.lhs, rhs += steps * axis.rhs, result += steps * axis.result;
       lhs_zero += steps * axis.lhs_zero, rhs_zero += steps * axis.rhs_zero;
       position += steps * axis.position;
-      index = rest;
     };
     take(entries_[0]);
-    if (length_ > 1) take(entries_[1]), take(entries_[2]), take(entries_[3]);
+    if (!kSkipsUnusedAxes || entries_[0].size.value != count)
+      take(entries_[1]), take(entries_[2]), take(entries_[3]);
     return {lhs, rhs, lhs_zero, rhs_zero, result, {position, 0, 0}};
   }
 
  private:
   using Word = std::uint32_t;
 
-  // The first three divide an index below 2^31, as `Divisor64` does. Unused axes have size 1.
+  // The branch keeps NVIDIA's GPUs from overlapping these instructions with others. Without it,
+  // Intel's spill.
+#ifdef __CUDACC__
+  static constexpr bool kSkipsUnusedAxes = false;
+#else
+  static constexpr bool kSkipsUnusedAxes = true;
+#endif
+
   struct Entry {
-    Word size = 1, factor = 1, shift = 0;
+    Divisor32 size;  // 1 for an unused axis.
     Word lhs = 0, rhs = 0, lhs_zero = 0, rhs_zero = 0, result = 0, position = 0;
   };
 
   Entry entries_[kMostAxes];
-  int length_ = 0;
 };
 
 }  // namespace xdnn::gpu

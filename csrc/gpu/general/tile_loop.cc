@@ -1,6 +1,7 @@
 // The tile loop's set-up.
 #include "gpu/general/tile_loop.h"
 
+#include <algorithm>
 #include <cstdlib>
 
 namespace xdnn::gpu {
@@ -37,6 +38,9 @@ Index tiles_in_a_band(Index column_tiles) {
   return column_tiles;
 }
 
+// A launch refuses more work-groups than this can divide.
+Divisor32 divisor(Index count) { return std::clamp<Index>(count, 1, INT32_MAX); }
+
 }  // namespace
 
 TileTask::TileTask(const PackedProduct& packed, const Product& product, const Operands& operands,
@@ -44,12 +48,13 @@ TileTask::TileTask(const PackedProduct& packed, const Product& product, const Op
     : operands(operands),
       origin(packed.origin),
       bounds(packed.bounds),
-      band_tiles(tiles_in_a_band(ceil_div(count(product.columns), tile_columns))),
-      row_tiles(ceil_div(count(product.rows), tile_rows)),
-      bands(ceil_div(count(product.columns), tile_columns) / band_tiles.value()),
-      parts(operands.parts),
+      band_tiles(divisor(tiles_in_a_band(ceil_div(count(product.columns), tile_columns)))),
+      row_tiles(divisor(ceil_div(count(product.rows), tile_rows))),
+      bands(divisor(ceil_div(count(product.columns), tile_columns) / band_tiles.value)),
+      parts(divisor(operands.parts)),
       part_depth(round_up(ceil_div(count(product.depth), operands.parts), tile_depth)),
-      groups(band_tiles.value() * row_tiles.value() * bands.value() * parts.value() *
+      groups(ceil_div(count(product.rows), tile_rows) *
+             ceil_div(count(product.columns), tile_columns) * operands.parts *
              count(product.batch)),
       lhs_access(choose_access(product, product.rows, operands.lhs, &Place::lhs)),
       rhs_access(choose_access(product, product.columns, operands.rhs, &Place::rhs)),

@@ -11,6 +11,7 @@
 //   `.rhs` a constructor                       of (item, memory, output); starts the sums at 0
 //   multiply(stage, directions, lhs, rhs, fetch)
 //                                       adds a stage's product, and calls `fetch()` once on the way
+//   kMultipliesLate                     optional: plain loops call its `multiply_late` instead
 //   drain(lhs, rhs, output)             gives its sums to a `TileOutput`
 // Here `lhs` and `rhs` are the loaders.
 #pragma once
@@ -25,7 +26,7 @@ struct TileTask {
   Place origin;
   Bounds bounds;
   // Work-groups that run together take a band of columns, so that they share both factors in cache.
-  Divisor64 band_tiles, row_tiles, bands, parts;
+  Divisor32 band_tiles, row_tiles, bands, parts;
   Index part_depth, groups;
   AccessPattern lhs_access, rhs_access;
   QuadLayout layout;
@@ -51,16 +52,20 @@ struct TileLoop {
   static constexpr bool kManyRegisters = requires { requires Microkernel::kManyRegisters; };
   static constexpr int kRows = Microkernel::kRows, kColumns = Microkernel::kColumns,
                        kDepth = Microkernel::kDepth, kStages = Microkernel::kStages;
-  // Terms are located a span at a time, so that every work-item takes part.
-  static constexpr int kSpan = larger(kThreads, kDepth), kSpanSteps = kSpan / kDepth;
-  static_assert(kSpan % kDepth == 0 && (kStages > 1 || kThreads == 1));
+  // Terms are located a span at a time, so that every work-item takes part. With two work-items for
+  // each term of a step, each takes one factor: then all steps are alike, and need no branch.
+  static constexpr bool kInPairs = kThreads == 2 * kDepth;
+  static constexpr int kSpan = kInPairs ? kDepth : larger(kThreads, kDepth),
+                       kSpanSteps = kSpan / kDepth;
+  static_assert(kSpan % kDepth == 0 && (kInPairs || kSpan % kThreads == 0) &&
+                (kStages > 1 || kThreads == 1));
   using Word = typename Microkernel::Word;
 
   struct Memory {
     typename Microkernel::Memory microkernel;
     Lines<Word, kRows> rows;
     Lines<Word, kColumns> columns;
-    Reach<Word> lhs_terms[2 * kSpan], rhs_terms[2 * kSpan];
+    Reach<Word> terms[2][2 * kSpan];  // Of each factor.
   };
 
   TileTask task;
@@ -68,11 +73,11 @@ struct TileLoop {
 
   XDNN_DEVICE void operator()(Item item) const {
     Memory& memory = *item.local<Memory>();
-    Index batch = item.group();
-    const Index in_band = task.band_tiles.take(batch);
-    const Index first_row = task.row_tiles.take(batch) * kRows;
+    int batch = int(item.group());
+    const int in_band = task.band_tiles.take(batch);
+    const Index first_row = Index{task.row_tiles.take(batch)} * kRows;
     const Index first_column =
-        (task.bands.take(batch) * task.band_tiles.value() + in_band) * kColumns;
+        Index{task.bands.take(batch) * task.band_tiles.value + in_band} * kColumns;
     const Index part = task.parts.take(batch), first = part * task.part_depth;
     const int terms = int(larger(smaller(task.part_depth, axes.depth.count - first), 0));
 
@@ -130,8 +135,8 @@ struct TileLoop {
     const auto fetch = [&]() __attribute__((always_inline)) {
       if (kPlain || next < steps) {
         const unsigned term = next % (2 * kSpanSteps) * kDepth;
-        lhs.template fetch<kPlain>(stages[free].lhs, memory.lhs_terms + term, along_depth.lhs);
-        rhs.template fetch<kPlain>(stages[free].rhs, memory.rhs_terms + term, along_depth.rhs);
+        lhs.template fetch<kPlain>(stages[free].lhs, memory.terms[0] + term, along_depth.lhs);
+        rhs.template fetch<kPlain>(stages[free].rhs, memory.terms[1] + term, along_depth.rhs);
       }
       if constexpr (Lhs::kInBackground) close_copies();
     };
@@ -151,15 +156,30 @@ struct TileLoop {
       deliver();
       if (kSpanSteps + 1 < kStages) synchronize(item);
     }
+    const auto for_steps = [&](auto multiply) __attribute__((always_inline)) {
 #pragma unroll 1
-    while (next + 1 < steps + kStages) {
-      if constexpr (Lhs::kInBackground) wait_for_copies<kStages - 2>();
-      synchronize(item);
-      microkernel.multiply(stages[free + 1 == kStages ? 0 : free + 1], along_depth, lhs, rhs,
-                           fetch);
-      deliver();
+      while (next + 1 < steps + kStages) {
+        if constexpr (Lhs::kInBackground) wait_for_copies<kStages - 2>();
+        synchronize(item);
+        multiply(stages[free + 1 == kStages ? 0 : free + 1]);
+        deliver();
+      }
+    };
+    if constexpr (kPlain && requires { requires Microkernel::kMultipliesLate; }) {
+      typename Microkernel::Slice late = {};
+      for_steps([&](auto& stage) __attribute__((always_inline)) {
+        microkernel.multiply_late(stage, along_depth, late, fetch);
+      });
+      microkernel.add(late);
+    } else {
+      for_steps([&](auto& stage) __attribute__((always_inline)) {
+        microkernel.multiply(stage, along_depth, lhs, rhs, fetch);
+      });
     }
   }
+
+  // With its range known, a loop over a work-group's share of a table often needs no branch.
+  static XDNN_DEVICE unsigned thread_of(Item item) { return unsigned(item.thread()) % kThreads; }
 
   static XDNN_DEVICE void synchronize(Item item) {
     if constexpr (kThreads > 1) item.barrier();
@@ -172,13 +192,13 @@ struct TileLoop {
   // An index beyond an edge wraps around, so its place is that of a real line or term.
   XDNN_DEVICE void locate_lines(Item item, Memory& memory, const Place& corner, Index first_row,
                                 Index first_column) const {
-    for (int i = item.thread(); i < kRows; i += kThreads) {
+    for (unsigned i = thread_of(item); i < kRows; i += kThreads) {
       const Place place = axes.rows.at(first_row + i, corner);
       memory.rows.reach[i] = {Word(place.lhs), Word(place.position[0])};
       memory.rows.result[i] = place.result;
       memory.rows.zero[i] = zero_point(task.operands.lhs, place.lhs_zero);
     }
-    for (int i = kThreads - 1 - item.thread(); i < kColumns; i += kThreads) {
+    for (unsigned i = kThreads - 1 - thread_of(item); i < kColumns; i += kThreads) {
       const Place place = axes.columns.at(first_column + i, corner);
       memory.columns.reach[i] = {Word(place.rhs), 0};
       memory.columns.result[i] = Word(place.result - corner.result);
@@ -190,11 +210,17 @@ struct TileLoop {
   XDNN_DEVICE void locate_terms(Item item, Memory& memory, Index first, unsigned start,
                                 unsigned terms) const {
 #pragma unroll 1
-    for (unsigned i = start + item.thread(); i < start + kSpan; i += kThreads) {
+    for (int done = 0; done < kSpan; done += kThreads) {
+      const unsigned i = start + done + thread_of(item) % kSpan;
+      // This never holds. Without a branch here, Intel's compiler spills in sub-groups of 8.
+      if (!kInPairs && kSubGroup == 8 && item.thread() >= kSpan) break;
       const Place place = axes.depth.at(first + i);
       const Word within = i < terms ? Reach<Word>::kWithinSum : 0;
-      memory.lhs_terms[i % (2 * kSpan)] = {Word(place.lhs), Word(place.position[0]) + within};
-      memory.rhs_terms[i % (2 * kSpan)] = {Word(place.rhs), within};
+      const auto write = [&](bool right) {
+        memory.terms[right][i % (2 * kSpan)] = {Word(right ? place.rhs : place.lhs),
+                                                Word(right ? 0 : place.position[0]) + within};
+      };
+      kInPairs ? write(thread_of(item) >= kSpan) : (write(false), write(true));
     }
   }
 };

@@ -1,6 +1,8 @@
 // From a tile's sums to the result.
 #pragma once
 
+#include <numeric>
+
 #include "gpu/general/kernels.h"
 
 namespace xdnn::gpu {
@@ -25,11 +27,13 @@ struct TileOutput {
   // Stores a whole tile, which passes through local memory so that neighbouring work-items write
   // neighbouring quads. `stage(round)` puts the next `kRows / kRounds` rows there, and
   // `staged(round, row, column)` reads four sums of such a row.
-  template <int kThreads, int kRows, int kColumns, int kRounds, class Stage, class Staged>
+  template <int kThreads, int kRows, int kColumns, int kRounds, int kLongestBatch = 4, class Stage,
+            class Staged>
   XDNN_DEVICE void store_tile(Item item, Stage stage, Staged staged) const {
     using Sums = decltype(staged(0, 0, 0));
     constexpr unsigned kAcross = kColumns / 4, kStep = kThreads / kAcross, kEach = kRows / kRounds;
     static_assert(kThreads % kAcross == 0 && kEach % kStep == 0);
+    constexpr int kBatch = std::gcd(kEach / kStep, kLongestBatch);
     const int column = 4 * (unsigned(item.thread()) % kAcross);
     const int first_row = unsigned(item.thread()) / kAcross;
     const SumTarget& output = operands.output;
@@ -51,24 +55,43 @@ struct TileOutput {
       if (column >= column_count) continue;
       const int start = round * kEach, end = int(smaller(row_count - start, kEach));
       const Index corner = columns[column];
+      // Calls `write(sums, places)` for a batch of rows at a time, whose latencies then overlap. In
+      // place of a row beyond the end, a batch has its first again, and so needs no branch.
+      const auto for_batches = [&](auto write) __attribute__((always_inline)) {
+#pragma unroll 1
+        for (int first = first_row; first < end; first += kBatch * kStep) {
+          Sums sums[kBatch];
+          Index places[kBatch];
+#pragma unroll
+          for (int i = 0; i < kBatch; ++i) {
+            const int row = first + i * int(kStep) < end ? first + i * int(kStep) : first;
+            sums[i] = staged(round, row, column), places[i] = rows[start + row];
+          }
+          write(sums, places);
+        }
+      };
       if (layout == QuadLayout::kAligned && raw) {
         Byte* result = output.partial_sums ? output.partial_sums : output.epilogue.result;
         Sums* quads =
             reinterpret_cast<Sums*>(global(result) + 4 * (part * output.elements + corner));
-#pragma unroll 4
-        for (int row = first_row; row < end; row += kStep)
-          quads[rows[start + row] >> 2] = staged(round, row, column);
+        for_batches([&](const Sums* sums, const Index* places) {
+#pragma unroll
+          for (int i = 0; i < kBatch; ++i) quads[places[i] >> 2] = sums[i];
+        });
       } else if (layout == QuadLayout::kAligned && operands.steps.complete) {
-        Index first = rows[0] + corner;
-        const QuadSteps steps(operands.steps, output.columns.take(first));
+        QuadSteps steps(operands.steps);
+        if (Index first = rows[0] + corner; steps.has_operands())
+          steps.read_operands(output.columns.take(first));
         with_result_type(output.epilogue.result_type, [&](auto type) {
           auto* result = reinterpret_cast<decltype(type)*>(global(output.epilogue.result)) + corner;
-#pragma unroll 2
-          for (int row = first_row; row < end; row += kStep) {
-            const Sums s = staged(round, row, column);
-            steps.store(result + rows[start + row],
-                        {float(s[0]), float(s[1]), float(s[2]), float(s[3])});
-          }
+          for_batches([&](const Sums* sums, const Index* places) {
+            Float4 quads[kBatch];
+#pragma unroll
+            for (int i = 0; i < 4 * kBatch; ++i) quads[i / 4][i % 4] = float(sums[i / 4][i % 4]);
+            steps.apply(quads);
+#pragma unroll
+            for (int i = 0; i < kBatch; ++i) steps.store(result + places[i], quads[i]);
+          });
         });
       } else {
 #pragma unroll 1
