@@ -1,176 +1,169 @@
-"""Forward plus both gradients of each layer on an NVIDIA GPU, beside stock JAX and PyTorch."""
+"""Forward plus both gradients of each layer on an NVIDIA GPU, beside stock JAX and PyTorch.
+
+JAX first compiles all rows together. Only then does PyTorch choose its kernels, so that neither
+disturbs the other's trials.
+"""
 
 from __future__ import annotations
 
 import argparse
 import functools
-import importlib.metadata
-import math
-import os
-import tempfile
-import timeit
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jax_xpu_dnn as xdnn
-from benchmarks import common
+from benchmarks import common, gpu_common
 from benchmarks.layers.layer import PASSES, TRAINING, Layer, Wanted, in_torch, passes, read
 from models import timing
 
 DTYPES = common.DTYPES | {"f16": jnp.float16}
 
-# Waiting for the GPU can take most of a millisecond, so calls are enqueued for this long each time.
-_QUEUE_SECONDS = 0.06
+# By row and contender.
+Programs = Mapping[tuple["Row", str], Any]
 
 
-def _normal(shape: Sequence[int], dtype: Any, seed: int = 0) -> jax.Array:
-    return jax.jit(jax.random.normal, static_argnums=(1, 2))(jax.random.key(seed), shape, dtype)
+class Row(NamedTuple):
+    name: str
+    layer: Layer
+    wanted: Wanted
 
 
-def _enqueue_and_wait(run: timing.Run, calls: int) -> None:
-    for _ in range(calls):
-        results = run()
-    jax.block_until_ready(results)
-    common.torch().cuda.synchronize()
+def _rows(file: Path, options: argparse.Namespace) -> list[Row]:
+    layers = read(argparse.Namespace(file=file, rows=options.rows))
+    if options.passes:
+        return [Row(f"{x.name} {name}", x, one) for x in layers for name, one in PASSES.items()]
+    return [Row(layer.name, layer, TRAINING) for layer in layers]
 
 
-def _rough_time(run: timing.Run, calls: int = 8) -> float:
-    _enqueue_and_wait(run, 1)
-    return timeit.timeit(functools.partial(_enqueue_and_wait, run, calls), number=1) / calls
+def _types(layer: Layer, options: argparse.Namespace) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(shape, DTYPES[options.dtype]) for shape in layer.shapes]
 
 
-def _measure(runs: dict[str, timing.Run], seconds: float) -> dict[str, float]:
-    calls = {name: math.ceil(_QUEUE_SECONDS / _rough_time(run)) for name, run in runs.items()}
-    queues = {name: functools.partial(_enqueue_and_wait, runs[name], calls[name]) for name in runs}
-    times = timing.measure(queues, seconds, warm=True)
-    return {name: time / calls[name] for name, time in times.items()}
+def _contenders_in_jax(options: argparse.Namespace) -> list[str]:
+    return ["ours", *["fast_math"] * options.fast_math, *["jax"] * ("jax" in options.peers)]
 
 
-def _kernel_time(run: timing.Run, calls: int = 10) -> float:
-    """The seconds for which a call's kernels run. JAX's profiler sees PyTorch's too."""
-    _enqueue_and_wait(run, calls)
-    options = jax.profiler.ProfileOptions()
-    options.python_tracer_level = 0
-    with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder, profiler_options=options):
-            _enqueue_and_wait(run, calls)
-        (path,) = Path(folder).rglob("*.xplane.pb")
-        planes = jax.profiler.ProfileData.from_file(str(path)).planes
-    lines = (line for plane in planes if "GPU" in plane.name for line in plane.lines)
-    events = (event for line in lines if "Stream" in line.name for event in line.events)
-    return sum(event.duration_ns for event in events) / calls / 1e9
+def _compile(rows: Sequence[Row], options: argparse.Namespace) -> Programs:
+    def program(key: tuple[Row, str]) -> Any:
+        (_, layer, wanted), who = key
+        function = passes(layer.stock if who == "jax" else layer.ours, wanted)
+        with xdnn.use_backend(options.backend), xdnn.fast_math(who == "fast_math"):
+            return jax.jit(function).lower(*_types(layer, options)).compile()
+
+    # Stock JAX's take longest, so they start first.
+    keys = [(row, who) for who in reversed(_contenders_in_jax(options)) for row in rows]
+    return dict(zip(keys, gpu_common.on_threads(program, keys), strict=True))
 
 
-def _fastest(variants: Sequence[timing.Run]) -> timing.Run:
-    return min(variants, key=functools.partial(_rough_time, calls=20))
-
-
-def _check_agreement(what: str, ours: jax.Array, theirs: Any) -> None:
-    """Stops the run if the relative L2 distance is too large: a wrong result has no time."""
-    torch = common.torch()
-    a, b = (torch.from_dlpack(x).float() for x in (ours, theirs))
-    error = ((a - b.reshape(a.shape)).norm() / b.norm()).item()
-    if not error <= (2e-2 if ours.dtype == jnp.bfloat16 else 3e-3):
-        raise SystemExit(f"{what}: the results differ by {error:.1e} (relative L2)")
-
-
-def _times(layer: Layer, wanted: Wanted, options: argparse.Namespace) -> dict[str, float]:
+def _tensors(layer: Layer, options: argparse.Namespace) -> list[Any]:
     dtype = DTYPES[options.dtype]
-    operands = [_normal(shape, dtype, seed) for seed, shape in enumerate(layer.shapes)]
-    operands[2] /= 64  # Keeps a weight gradient within the range of f16.
-    ours = functools.partial(common.compiled, passes(layer.ours, wanted), backend=options.backend)
-    runs = {"ours": ours(*operands)}
-    if options.fast_math:
-        with xdnn.fast_math():
-            runs["fast_math"] = ours(*operands)
-    if "jax" in options.peers:
-        runs["jax"] = common.compiled(passes(layer.stock, wanted), *operands)
+    x, w, dy = (gpu_common.normal(shape, dtype, seed) for seed, shape in enumerate(layer.shapes))
+    return [x, w, dy.div_(64)]  # That keeps a weight gradient within the range of f16.
+
+
+def _tune(row: Row, options: argparse.Namespace) -> None:
+    def run_each(variants: Sequence[timing.Run]) -> Any:
+        return [run() for run in variants]
+
     if "torch" in options.peers:
-        runs["torch"] = in_torch(layer, operands, wanted, common.torch().from_dlpack, _fastest)
+        in_torch(row.layer, _tensors(row.layer, options), row.wanted, lambda x: x, run_each)
+
+
+def _times(row: Row, programs: Programs, options: argparse.Namespace) -> dict[str, float]:
+    tensors = _tensors(row.layer, options)
+    arrays = [*map(gpu_common.to_jax, tensors)]
+    runs: dict[str, timing.Run] = {
+        who: functools.partial(programs[row, who], *arrays) for who in _contenders_in_jax(options)
+    }
+    if "torch" in options.peers:
+        runs["torch"] = in_torch(row.layer, tensors, row.wanted, lambda x: x, gpu_common.fastest)
     for other in list(runs)[1:]:
         for result, theirs in zip(runs["ours"](), runs[other](), strict=True):
-            _check_agreement(f"{layer.name}, against {other}", result, theirs)
+            gpu_common.check_agreement(f"{row.name}, against {other}", result, theirs)
     if options.kernel_time:
-        return {name: _kernel_time(run) for name, run in runs.items()}
-    return _measure(runs, options.seconds)
+        return gpu_common.kernel_seconds_beside_torch(runs)
+    return gpu_common.measure(runs, options.seconds)
 
 
 def _ceilings(dtype: Any) -> common.Ceilings:
     torch = common.torch()
-    a = torch.from_dlpack(_normal((8192, 8192), dtype))
-    source = torch.randn(1 << 27, device="cuda")
+    a, source = gpu_common.normal((8192, 8192), dtype), gpu_common.normal((1 << 27,), np.float32)
     runs = {
         "matmul": functools.partial(torch.mm, a, a),
         "copy": functools.partial(torch.empty_like(source).copy_, source),
     }
-    times = _measure(runs, 0.1)
+    times = gpu_common.measure(runs, 0.2)
     return common.Ceilings(2 * 8192**3 / times["matmul"], 2 * source.nbytes / times["copy"])
 
 
-def _backend(layer: Layer, dtype: Any, requested: str) -> str:
-    x, w, _ = (jax.ShapeDtypeStruct(shape, dtype) for shape in layer.shapes)
-    with xdnn.use_backend(requested):
-        return xdnn.explain(layer.ours)(x, w)[0].backend
+def _backend(layer: Layer, options: argparse.Namespace) -> str:
+    with xdnn.use_backend(options.backend):
+        return xdnn.explain(layer.ours)(*_types(layer, options)[:2])[0].backend
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    parser = common.parser(__doc__)
-    parser.add_argument("--file", type=Path, default=Path(__file__).parent / "layers/gpu.csv")
-    parser.add_argument("--dtype", choices=DTYPES, default="bf16")
-    parser.add_argument("--passes", action="store_true", help="time each pass alone instead")
-    parser.add_argument("--fast-math", action="store_true", help="also time ours under fast_math")
-    parser.add_argument(
-        "--kernel-time", action="store_true", help="leave out the time that calls take on the host"
-    )
-    options = parser.parse_args(argv)
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")  # The rest is PyTorch's.
-    torch = common.torch()
-    torch.backends.cudnn.benchmark = True
-    torch.set_float32_matmul_precision("high")  # TF32, as in its convolutions and in JAX.
-
-    dtype = DTYPES[options.dtype]
-    parts = (
-        {f" {name}": wanted for name, wanted in PASSES.items()}
-        if options.passes
-        else {"": TRAINING}
-    )
-    rows = {x.name + part: (x, wanted) for x in read(options) for part, wanted in parts.items()}
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in common.PEERS)
-    print(f"Microseconds, {options.dtype}, on {jax.devices()[0].device_kind}; {versions}.\n")
-    ceilings = _ceilings(dtype)
+def _print_table(
+    rows: Sequence[Row],
+    measured: Iterator[dict[str, float]],
+    ceilings: common.Ceilings,
+    options: argparse.Namespace,
+) -> None:
     peers = [common.PEERS[peer] for peer in options.peers]
     header = ["layer", "runs on", "ours", *peers, *["speed-up"] * bool(peers), "ours / floor"]
     header += ["fast_math", *["its speed-up"] * bool(peers)] * options.fast_math
-    table = timing.Table(header, rows)
+    table = timing.Table(header, [row.name for row in rows])
     ratios, over_jax, fast_ratios = {}, {}, {}
-    for name, (layer, wanted) in rows.items():
-        times = _times(layer, wanted, options)
+    for name, layer, wanted in rows:
+        times = next(measured)
         cells = [f"{times[who] * 1e6:.0f}" for who in ("ours", *options.peers)]
         if peers:
             ratios[name] = min(times[peer] for peer in options.peers) / times["ours"]
             cells.append(f"{ratios[name]:.2f}")
         if "jax" in times:
             over_jax[name] = times["jax"] / times["ours"]
-        moved_bytes = layer.elements * np.dtype(dtype).itemsize
+        moved_bytes = layer.elements * np.dtype(DTYPES[options.dtype]).itemsize
         floor = sum(wanted) * ceilings.floor(layer.operations, moved_bytes)
-        backend = _backend(layer, dtype, options.backend)
         cells.append(f"{times['ours'] / floor:.2f}")
         if options.fast_math:
             cells.append(f"{times['fast_math'] * 1e6:.0f}")
         if options.fast_math and peers:
             fast_ratios[name] = ratios[name] * times["ours"] / times["fast_math"]
             cells.append(f"{fast_ratios[name]:.2f}")
-        table.row(name, backend, *cells)
+        table.row(name, _backend(layer, options), *cells)
     summaries = {"the better peer": ratios, "stock JAX": over_jax}
     for what, by_row in (summaries | {"the better peer, under fast_math": fast_ratios}).items():
         if by_row:
             timing.summary(f"Speed-up over {what}", by_row)
-    print(ceilings)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = common.parser(__doc__)
+    default = Path(__file__).parent / "layers/gpu.csv"
+    parser.add_argument("--file", type=Path, nargs="+", default=[default], help="a table for each")
+    parser.add_argument("--dtype", choices=DTYPES, default="bf16")
+    parser.add_argument("--passes", action="store_true", help="time each pass alone instead")
+    parser.add_argument("--fast-math", action="store_true", help="also time ours under fast_math")
+    parser.add_argument(
+        "--kernel-time", action="store_true", help="leave out the time that calls take on the host"
+    )
+    gpu_common.add_tuning_option(parser)
+    options = parser.parse_args(argv)
+    tables = {file.name: _rows(file, options) for file in options.file}
+    print(f"Microseconds, {options.dtype}, on {gpu_common.start_beside_torch()}.")
+    common.torch().set_float32_matmul_precision("high")  # TF32, as in its convolutions and in JAX.
+    all_rows = [row for rows in tables.values() for row in rows]
+    times = functools.partial(_times, programs=_compile(all_rows, options), options=options)
+    tune = functools.partial(_tune, options=options)
+    measured = gpu_common.after_tuning(all_rows, tune, times, options.tuning_threads)
+    ceilings = _ceilings(DTYPES[options.dtype])
+    for name, rows in tables.items():
+        print(f"\n### {name}\n")
+        _print_table(rows, measured, ceilings, options)
+    print(f"\n{ceilings}")
 
 
 if __name__ == "__main__":

@@ -9,20 +9,16 @@ walks" counts those reads too, so it exceeds 100% where the chip saves them.
 from __future__ import annotations
 
 import argparse
-import statistics
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from benchmarks import common
+from benchmarks import common, gpu_common
 from benchmarks.norm_cases import ChannelNorm, RowNorm
 from models import timing
-
-_CALLS = 5
 
 
 class _ImageNorm(ChannelNorm):
@@ -62,29 +58,6 @@ def _cases() -> Iterator[RowNorm | ChannelNorm]:
     yield RowNorm("bf16", 1 << 16, 768, residual=True)
 
 
-def kernel_seconds(runs: Mapping[str, timing.Run]) -> dict[str, float]:
-    """For each run, the median time of a call's kernels on the GPU. The runs take turns."""
-    options = jax.profiler.ProfileOptions()
-    options.python_tracer_level, options.enable_hlo_proto = 0, False
-    with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder, profiler_options=options):
-            for name, run in [*runs.items()] * _CALLS:
-                with jax.profiler.TraceAnnotation(name):
-                    jax.block_until_ready(run())
-        profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
-    kernels, calls = [], []
-    for plane in profile.planes:
-        for line in plane.lines:
-            if "GPU" in plane.name and "Stream" in line.name:
-                kernels += [(event.start_ns, event.duration_ns) for event in line.events]
-            calls += [event for event in line.events if event.name in runs]
-    times: dict[str, list[float]] = {name: [] for name in runs}
-    for call in calls:
-        own = (length for start, length in kernels if call.start_ns <= start < call.end_ns)
-        times[call.name].append(sum(own) / 1e9)
-    return {name: statistics.median(each) for name, each in times.items()}
-
-
 def _prepare(case: RowNorm | ChannelNorm, backend: str) -> tuple[timing.Run, timing.Run, int, int]:
     """Our run, JAX's, the bytes of operands and results, and those that a second walk reads."""
     operands = jax.device_put(case.operands(), jax.devices()[0])
@@ -110,12 +83,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     if jax.default_backend() == "cpu":
         raise SystemExit("this benchmark needs an NVIDIA GPU")
     cases = common.select(list(_cases()), options.rows)
-    rows = {case.name: _prepare(case, options.backend) for case in cases}
+    prepared = gpu_common.on_threads(functools.partial(_prepare, backend=options.backend), cases)
+    rows = {case.name: row for case, row in zip(cases, prepared, strict=True)}
     source = jnp.ones(1 << 26)
     runs = {"copy": common.compiled(jnp.negative, source)}
     for name, (ours, stock, *_) in rows.items():
         runs |= {f"our {name}": ours, f"stock {name}": stock}
-    times = kernel_seconds(runs)
+    times = gpu_common.kernel_seconds(runs)
     copy_rate = 2 * source.nbytes / times["copy"]
 
     device = jax.devices()[0].device_kind

@@ -5,19 +5,17 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import functools
-import importlib.metadata
-import os
+import operator
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 import jax_xpu_dnn as xdnn
-from benchmarks import common
-from benchmarks.gpu import _check_agreement, _fastest, _measure, _normal
-from benchmarks.layers.layer import PASSES, TRAINING, Layer, in_torch, passes
+from benchmarks import common, gpu_common
+from benchmarks.layers.layer import PASSES, TRAINING, Layer, Wanted, in_torch, passes
 from models import timing
 
 # Rows, depth and columns.
@@ -53,78 +51,110 @@ TABLES = {
 class Row:
     name: str
     operations: int
-    ours: timing.Run
-    theirs: timing.Run
+    function: Callable[..., Any]
+    types: Sequence[jax.ShapeDtypeStruct]
+    # From the compiled function: our run and PyTorch's, once their results agree.
+    runs: Callable[[Any], tuple[timing.Run, timing.Run]]
+    tune: Callable[[], Any] = lambda: None  # Has PyTorch choose its kernels.
+
+    def compile(self) -> Any:
+        """At a lower precision, a tuned kernel would take some f32 layers, in TF32."""
+        with jax.default_matmul_precision("highest"), xdnn.use_backend("native"):
+            return jax.jit(self.function).lower(*self.types).compile()
 
 
-def _compiled(function: Any, *operands: Any) -> timing.Run:
-    """At a lower precision, a tuned kernel would take some f32 layers, in TF32."""
-    with jax.default_matmul_precision("highest"):
-        return common.compiled(function, *operands, backend="native")
+def _in_torch(layer: Layer, wanted: Wanted, *tensors: Any) -> timing.Run:
+    """The tensor cores read only channels-last, so 16 bits need no trial of the other format."""
+    choose: Any = gpu_common.fastest if tensors[0].itemsize == 4 else operator.itemgetter(0)
+    return in_torch(layer, list(tensors), wanted, lambda x: x, choose)
 
 
-def _agreeing(row: Row) -> Row:
-    for ours, theirs in zip(row.ours(), row.theirs(), strict=True):
-        _check_agreement(row.name, ours, theirs)
-    return row
+def _tune(layer: Layer, wanted: Wanted, dtype: Any) -> None:
+    _in_torch(layer, wanted, *(gpu_common.normal(shape, dtype) for shape in layer.shapes))()
+
+
+def _training(
+    name: str,
+    operations: int,
+    forward: Callable[..., jax.Array],
+    types: Sequence[jax.ShapeDtypeStruct],
+    peer: Callable[..., timing.Run],
+) -> Row:
+    def runs(program: Any) -> tuple[timing.Run, timing.Run]:
+        tensors = [gpu_common.normal(x.shape, x.dtype, seed) for seed, x in enumerate(types)]
+        ours, theirs = functools.partial(program, *map(gpu_common.to_jax, tensors)), peer(*tensors)
+        for results in zip(ours(), theirs(), strict=True):
+            gpu_common.check_agreement(name, *results)
+        return ours, theirs
+
+    return Row(name, 3 * operations, passes(forward, TRAINING), types, runs)
 
 
 def _matmul(name: str, dtype: Any) -> Row:
+    def peer(a: Any, b: Any, dy: Any) -> timing.Run:
+        return lambda: [a @ b, dy @ b.T, a.T @ dy]
+
     m, k, n = MATMULS[name]
-    operands = [_normal(shape, dtype, i) for i, shape in enumerate([(m, k), (k, n), (m, n)])]
-    a, b, dy = map(common.torch().from_dlpack, operands)
-    ours = _compiled(passes(xdnn.matmul, TRAINING), *operands)
-    return _agreeing(Row(name, 6 * m * k * n, ours, lambda: [a @ b, dy @ b.T, a.T @ dy]))
+    types = [jax.ShapeDtypeStruct(shape, dtype) for shape in [(m, k), (k, n), (m, n)]]
+    return _training(name, 2 * m * k * n, xdnn.matmul, types, peer)
 
 
 def _layer(layer: Layer, dtype: Any) -> Row:
-    operands = [_normal(shape, dtype, seed) for seed, shape in enumerate(layer.shapes)]
-    ours = _compiled(passes(layer.ours, TRAINING), *operands)
-    theirs = in_torch(layer, operands, TRAINING, common.torch().from_dlpack, _fastest)
-    return _agreeing(Row(layer.name, 3 * layer.operations, ours, theirs))
+    types = [jax.ShapeDtypeStruct(shape, dtype) for shape in layer.shapes]
+    peer = functools.partial(_in_torch, layer, TRAINING)
+    row = _training(layer.name, layer.operations, layer.ours, types, peer)
+    return dataclasses.replace(row, tune=functools.partial(_tune, layer, TRAINING, dtype))
 
 
 def _int8_layer(layer: Layer, zero_point: int) -> Row:
-    """The integers are exact in bf16, so cuDNN's result checks ours."""
-    x, w, dy = (_normal(shape, jnp.float32, seed) for seed, shape in enumerate(layer.shapes))
-    x, w = (jnp.round(24 * array).clip(-120, 120) for array in (x, w))
-    operands = [array.astype(jnp.bfloat16) for array in (x, w, dy)]
-    theirs = in_torch(layer, operands, PASSES["forward"], common.torch().from_dlpack, _fastest)
-    largest = theirs()[0].max().item()
-
-    def forward(x: jax.Array, w: jax.Array, scales: jax.Array) -> jax.Array:
+    def forward(x: jax.Array, w: jax.Array, scales: jax.Array, step: jax.Array) -> jax.Array:
         factors = xdnn.Quantized(x, 1.0, zero_point), xdnn.Quantized(w, scales)
-        result = {"out_dtype": jnp.int8, "out_scale": largest / 127}
-        return layer.ours(*factors, post_ops="relu", **result).values
+        return layer.ours(*factors, post_ops="relu", out_dtype=jnp.int8, out_scale=step).values
 
-    x = (x + zero_point).astype(jnp.uint8 if zero_point else jnp.int8)
-    ours = _compiled(forward, x, w.astype(jnp.int8), jnp.ones(w.shape[-1]))
-    expected = (theirs()[0].float().relu() * (127 / largest)).round()
-    _check_agreement(layer.name, ours().astype(jnp.bfloat16), expected)
-    return Row(layer.name, layer.operations, ours, theirs)
+    def runs(program: Any) -> tuple[timing.Run, timing.Run]:
+        """The integers are exact in bf16, so cuDNN's result checks ours."""
+        torch = common.torch()
+        drawn = (gpu_common.normal(x, jnp.bfloat16, seed) for seed, x in enumerate(layer.shapes))
+        x, w, dy = ((24 * tensor).round().clip(-120, 120) for tensor in drawn)
+        theirs = _in_torch(layer, PASSES["forward"], x, w, dy)
+        y = theirs()[0].float().relu()
+        step, scales = y.max() / 127, torch.ones(w.shape[-1], device="cuda")
+        x = (x + zero_point).to(torch.uint8 if zero_point else torch.int8)
+        arrays = map(gpu_common.to_jax, (x, w.to(torch.int8), scales, step))
+        ours = functools.partial(program, *arrays)
+        gpu_common.check_agreement(layer.name, ours(), (y / step).round())
+        return ours, theirs
+
+    x, w, _ = layer.shapes
+    dtypes = jnp.uint8 if zero_point else jnp.int8, jnp.int8, jnp.float32, jnp.float32
+    types = [*map(jax.ShapeDtypeStruct, (x, w, w[-1:], ()), dtypes)]
+    tune = functools.partial(_tune, layer, PASSES["forward"], jnp.bfloat16)
+    return Row(layer.name, layer.operations, forward, types, runs, tune)
 
 
-def rows(table: str, pattern: str) -> Iterator[Row]:
-    """Each is compiled, and checked against its peer, when it is reached."""
-    torch = common.torch()
-    torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+def _rows(table: str) -> list[Row]:
     if table in ("int8", "uint8"):
-        zero_point = 120 * (table == "uint8")
-        makers = {x.name: functools.partial(_int8_layer, x, zero_point) for x in LAYERS}
-    else:
-        dtype = common.DTYPES[table]
-        makers = {name: functools.partial(_matmul, name, dtype) for name in MATMULS}
-        makers |= {x.name: functools.partial(_layer, x, dtype) for x in LAYERS}
-    return (make() for name, make in makers.items() if re.search(pattern, name))
+        return [_int8_layer(layer, 120 * (table == "uint8")) for layer in LAYERS]
+    dtype = common.DTYPES[table]
+    return [*(_matmul(name, dtype) for name in MATMULS), *(_layer(x, dtype) for x in LAYERS)]
 
 
-def _print_table(name: str, options: argparse.Namespace) -> None:
-    print(f"\n### {TABLES[name]}, in TFLOP/s\n")
+def _measured(rows: Sequence[Row], options: argparse.Namespace) -> Iterator[dict[str, float]]:
+    def times(pair: tuple[Row, Any]) -> dict[str, float]:
+        ours, theirs = pair[0].runs(pair[1])
+        return gpu_common.measure({"ours": ours, "theirs": theirs}, options.seconds)
+
+    pairs = list(zip(rows, gpu_common.on_threads(Row.compile, rows), strict=True))
+    return gpu_common.after_tuning(
+        pairs, lambda pair: pair[0].tune(), times, options.tuning_threads
+    )
+
+
+def _print_table(rows: Sequence[Row], measured: Iterator[dict[str, float]]) -> None:
     table = timing.Table(["layer", "ours", "PyTorch", "ratio"], MATMULS)
     ratios = {}
-    for row in rows(name, options.rows):
-        times = _measure({"ours": row.ours, "theirs": row.theirs}, options.seconds)
+    for row in rows:
+        times = next(measured)
         ratios[row.name] = times["theirs"] / times["ours"]
         rates = (f"{row.operations / time / 1e12:.1f}" for time in times.values())
         table.row(row.name, *rates, f"{ratios[row.name]:.2f}")
@@ -136,13 +166,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--rows", default="", metavar="REGEX", help="only rows whose name matches")
-    parser.add_argument("--seconds", type=float, default=1.0, help="for each row and contender")
+    parser.add_argument("--seconds", type=float, default=0.3, help="for each row and contender")
+    gpu_common.add_tuning_option(parser)
     options = parser.parse_args(argv)
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")  # The rest is PyTorch's.
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in common.PEERS)
-    print(f"{jax.devices()[0].device_kind}; {versions}.")
-    for name in options.tables:
-        _print_table(name, options)
+    print(f"{gpu_common.start_beside_torch()}.")
+    backends = common.torch().backends
+    backends.cudnn.allow_tf32 = backends.cuda.matmul.allow_tf32 = False
+    tables = {
+        name: [row for row in _rows(name) if re.search(options.rows, row.name)]
+        for name in options.tables
+    }
+    measured = _measured([row for rows in tables.values() for row in rows], options)
+    for name, rows in tables.items():
+        print(f"\n### {TABLES[name]}, in TFLOP/s\n")
+        _print_table(rows, measured)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,147 @@
+"""What the GPU's tables share: operands, compiling many programs at once, and timing."""
+
+from __future__ import annotations
+
+import argparse
+import concurrent.futures
+import functools
+import importlib.metadata
+import itertools
+import math
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from benchmarks import common
+from models import timing
+
+T = TypeVar("T")
+
+_TRIAL_SECONDS = 0.01
+_PROFILED_CALLS = 5
+
+
+def start_beside_torch() -> str:
+    """Leaves PyTorch its share of the memory. Returns the card's name and the versions."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")
+    common.torch().backends.cudnn.benchmark = True
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in common.PEERS)
+    return f"{jax.devices('cuda')[0].device_kind}; {versions}"
+
+
+def on_threads(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+    """For functions that compile. Within one process, XLA times one candidate kernel at a time."""
+    with concurrent.futures.ThreadPoolExecutor(timing.cores()) as threads:
+        return list(threads.map(function, items))
+
+
+def add_tuning_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--tuning-threads",
+        type=int,
+        default=1,
+        help="PyTorch chooses the kernels of so many rows at once; with more than 1 its trials "
+        "can overlap, and it may miss the best",
+    )
+
+
+def after_tuning(
+    rows: Sequence[Any], tune: Callable[[Any], Any], function: Callable[[Any], T], count: int
+) -> Iterator[T]:
+    """Calls `tune` for all rows on `count` threads, and then `function` for one row at a time.
+
+    PyTorch remembers its choice of kernels for each thread, so a row stays on the same one.
+    """
+    threads = [concurrent.futures.ThreadPoolExecutor(1) for _ in range(count)]
+    places = list(zip(itertools.cycle(threads), rows))
+    for future in [thread.submit(tune, row) for thread, row in places]:
+        future.result()
+    return (thread.submit(function, row).result() for thread, row in places)
+
+
+def to_jax(tensor: Any) -> jax.Array:
+    common.torch().cuda.synchronize()
+    return jax.dlpack.from_dlpack(tensor)
+
+
+def normal(shape: Sequence[int], dtype: Any, seed: int = 0) -> Any:
+    """A tensor of PyTorch, which draws it without compiling anything."""
+    torch = common.torch()
+    torch.cuda.manual_seed(seed)
+    return torch.randn(shape, dtype=getattr(torch, np.dtype(dtype).name), device="cuda")
+
+
+def check_agreement(what: str, ours: Any, theirs: Any) -> None:
+    """Stops the run if the relative L2 distance is too large: a wrong result has no time."""
+    torch = common.torch()
+    a, b = (torch.from_dlpack(x) for x in (ours, theirs))
+    error = ((a.float() - b.float().reshape(a.shape)).norm() / b.float().norm()).item()
+    if not error <= (3e-3 if a.dtype in (torch.float32, torch.float16) else 2e-2):
+        raise SystemExit(f"{what}: the results differ by {error:.1e} (relative L2)")
+
+
+def _mean_time(run: timing.Run, calls: int) -> float:
+    """Waiting for the GPU can take most of a millisecond, so all calls share one wait."""
+    start = time.perf_counter()
+    for _ in range(calls):
+        results = run()
+    jax.block_until_ready(results)
+    common.torch().cuda.synchronize()
+    return (time.perf_counter() - start) / calls
+
+
+def _rough_time(run: timing.Run) -> float:
+    _mean_time(run, 1)  # PyTorch chooses its kernels now.
+    return _mean_time(run, math.ceil(_TRIAL_SECONDS / _mean_time(run, 1)))
+
+
+def fastest(variants: Sequence[timing.Run]) -> timing.Run:
+    return min(variants, key=_rough_time)
+
+
+def measure(runs: Mapping[str, timing.Run], seconds: float) -> dict[str, float]:
+    """The median time of a call. The runs take turns."""
+
+    def turn(run: timing.Run, rough_time: float, length: float) -> list[float]:
+        """The first queue does not count: it starts at the clock rate that another run left."""
+        return [_mean_time(run, math.ceil(length / 2 / rough_time)) for _ in range(2)][1:]
+
+    turns = {name: functools.partial(turn, run, _rough_time(run)) for name, run in runs.items()}
+    return timing.take_turns(turns, seconds)
+
+
+def kernel_seconds(
+    runs: Mapping[str, timing.Run], once: Callable[[timing.Run], float] = timing.once
+) -> dict[str, float]:
+    """For each run, the median time of a call's kernels on the GPU. The runs take turns."""
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level, options.enable_hlo_proto = 0, False
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            for name, run in [*runs.items()] * _PROFILED_CALLS:
+                with jax.profiler.TraceAnnotation(name):
+                    once(run)
+        profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+    kernels, calls = [], []
+    for plane in profile.planes:
+        for line in plane.lines:
+            if "GPU" in plane.name and "Stream" in line.name:
+                kernels += [(event.start_ns, event.duration_ns) for event in line.events]
+            calls += [event for event in line.events if event.name in runs]
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for call in calls:
+        own = (length for start, length in kernels if call.start_ns <= start < call.end_ns)
+        times[call.name].append(sum(own) / 1e9)
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def kernel_seconds_beside_torch(runs: Mapping[str, timing.Run]) -> dict[str, float]:
+    """JAX's profiler sees PyTorch's kernels too."""
+    return kernel_seconds(runs, functools.partial(_mean_time, calls=1))
