@@ -51,6 +51,12 @@ def defers_a_sum(aval: Any) -> bool:
     return bool(aval.sharding.spec.unreduced or aval.sharding.spec.reduced)
 
 
+def is_whole(aval: Any) -> bool:
+    """Whether a type has known sizes, and puts all of its values on each device."""
+    is_spread = is_partitioned(aval) or automatic_devices(aval) > 1 or defers_a_sum(aval)
+    return not is_spread and all(isinstance(size, int) for size in aval.shape)
+
+
 def known_shape(shape: Sequence[Any], values: Mapping[str, int] | None = None) -> tuple[int, ...]:
     """The shape for these values of its symbols. Without them, each is a small batch size."""
 

@@ -55,12 +55,6 @@ def _run(kind: Pass, precision: Any, shape: Shape, *factors: jax.Array) -> jax.A
     return lax.dot(a, b.T if kind is Pass.DATA else b, precision=precision).reshape(shape)
 
 
-def _is_plain(array: Any) -> bool:
-    is_known = all(isinstance(size, int) and size > 0 for size in array.shape)
-    is_whole = not compat.is_partitioned(array) and compat.automatic_devices(array) == 1
-    return is_known and is_whole and jnp.issubdtype(array.dtype, jnp.floating)
-
-
 def _replacement(graph: Graph, eqn: JaxprEqn, call: Call) -> Replacement | None:
     problem: Any = call.problem
     *factors, result = arrays = [aval(atom) for atom in (*eqn.invars, *eqn.outvars)]
@@ -72,7 +66,8 @@ def _replacement(graph: Graph, eqn: JaxprEqn, call: Call) -> Replacement | None:
         or problem.input_size != problem.output_size
         or any(problem.padding)
         or {(x.ndim, x.dtype) for x in arrays} != {(problem.core_rank, result.dtype)}
-        or not all(map(_is_plain, arrays))
+        or not jnp.issubdtype(result.dtype, jnp.floating)
+        or not all(compat.is_whole(x) and x.size > 0 for x in arrays)
         or (result.size >= _LARGE_SUM and not {"add", "add_any"}.isdisjoint(users))
         or selection.select(call, factors, selection.Target("cuda")).kernels is not None
     ):

@@ -34,10 +34,7 @@ _FEWEST_ELEMENTS = 1 << 19
 
 
 def _is_whole(atom: Atom) -> bool:
-    array = aval(atom)
-    is_spread = compat.is_partitioned(array) or compat.automatic_devices(array) > 1
-    is_spread |= compat.defers_a_sum(array)
-    return not (is_spread or array.weak_type or any(map(jax.export.is_symbolic_dim, array.shape)))
+    return compat.is_whole(aval(atom)) and not aval(atom).weak_type
 
 
 def _is_product(eqn: JaxprEqn | None) -> bool:
