@@ -55,8 +55,9 @@ LAYERS = {
     "groups_of_4": (GROUPS, Case((2, 29, 27, 136), 136, padding=1, groups=34)),
     "groups_of_8_stride_2": (GROUPS, Case((3, 22, 25, 40), 40, stride=2, padding=1, groups=5)),
     "groups_of_16": (GROUPS, Case((5, 14, 13, 48), 48, padding=((3, -1), (0, 2)), groups=3)),
+    "groups_of_32": (GROUPS, Case((11, 13, 10, 96), 96, padding=((1, 2), (0, 1)), groups=3)),
     "groups_of_4_5x5": (NARROW, Case((2, 29, 27, 136), 136, kernel=5, padding=2, groups=34)),
-    "groups_of_32": (NARROW, Case((2, 15, 14, 96), 96, stride=2, padding=1, groups=3)),
+    "groups_of_32_stride_2": (NARROW, Case((2, 15, 14, 96), 96, stride=2, padding=1, groups=3)),
     "groups_unequal": (NARROW, Case((2, 20, 21, 27), 45, padding=2, dilation=2, groups=9)),
     "multiplier": (NARROW, Case((2, 300, 24), 48, kernel=5, groups=24)),
     "odd_channels": (NARROW, depthwise((2, 420, 59), 3, padding=1)),
@@ -64,7 +65,7 @@ LAYERS = {
     "stem": (NARROW, Case((2, 75, 70, 3), 64, kernel=7, stride=2, padding=3)),
     "stem_stride_1": (NARROW, Case((2, 37, 30, 3), 32, padding=1)),
     "stem_for_audio": (NARROW, Case((2, 1502, 1), 256, kernel=10, stride=5, padding=((-2, 7),))),
-    "small_images": (NARROW, Case((19, 7, 7, 64), 64, padding=1, groups=2)),
+    "small_images": (NARROW, Case((19, 7, 7, 48), 48, padding=1, groups=2)),
     "stem_3d": (NARROW, Case((1, 9, 16, 17, 1), 24, stride=(1, 2, 2), padding=1)),
     "patches": (NARROW, Case((2, 33, 34, 3), 96, kernel=4, stride=4, padding=((-1, 0), (5, 0)))),
     "blur": (NARROW, depthwise((2, 40, 45, 3), 11, padding=5)),
@@ -139,7 +140,9 @@ def test_an_image_full_of_nan_leaves_the_others_alone(name):
 
 
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
-@pytest.mark.parametrize("name", [*ONE_OF_EACH, "5x5_stride_2", "pairs_of_channels"])
+@pytest.mark.parametrize(
+    "name", [*ONE_OF_EACH, "5x5_stride_2", "pairs_of_channels", "groups_of_32"]
+)
 def test_epilogues(name, dtype):
     _, case = LAYERS[name]
     x, w, previous = operands(case, dtype)

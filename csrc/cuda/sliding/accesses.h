@@ -36,6 +36,13 @@ XDNN_DEVICE void load_if(unsigned wanted, uint2& words, const void* address) {
                : "l"(address), "r"(wanted));
 }
 
+template <int kBytes>
+XDNN_DEVICE void load_if(unsigned wanted, uint4& words, const void* address) {
+  asm volatile(XDNN_IF("%5", "ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4]")
+               : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
+               : "l"(address), "r"(wanted));
+}
+
 XDNN_DEVICE void prefetch_if(unsigned wanted, const void* address) {
   asm volatile(XDNN_IF("%1", "prefetch.global.L2 [%0]")::"l"(address), "r"(wanted));
 }

@@ -1,6 +1,7 @@
 // What the sliding kernels for grouped layers share. A warp has 16 neighbouring channels, which are
 // whole groups, of eight different parts. A lane reads four of those channels for one part, and
-// they are a tensor core's operand just as they arrive: only the weights follow their order.
+// they are a tensor core's operand just as they arrive: only the weights follow their order. Groups
+// of 32 channels are shared by several warps.
 #pragma once
 
 #include "cuda/shared/mma.h"
@@ -14,9 +15,9 @@ inline constexpr int kWarpParts = 8;
 XDNN_DEVICE int channel_in_words(int i, int word) { return i / 2 * 4 + word * 2 + i % 2; }
 
 // The lines of the source that a step needs.
-template <int kLines, int kLength>
+template <int kLines, int kLength, class Word = uint2>
 struct Window {
-  uint2 at[kLines][kLength];
+  Word at[kLines][kLength];
 
   // Drops the first `kCount` lines, and adds `change(word)` for each that the reader has fetched.
   template <class Shape, int kCount, class Change>
@@ -33,15 +34,16 @@ struct Window {
 // What `plan(shape)` gives for the problem's `SlidingShape`, if there is one.
 template <class Plan>
 Launch with_group_shape(const Convolution& problem, Plan plan) {
-  if (problem.channels % 4 != 0 || kFragment % problem.channels != 0 ||
+  const bool is_wide = problem.channels == 2 * kFragment;
+  if (problem.channels % 4 != 0 || (kFragment % problem.channels != 0 && !is_wide) ||
       problem.groups * problem.channels < kFragment)
     return {};
   const auto with_type = [&]<class T>(T) {
     using Plain = SlidingShape<T, 3, 1, 4, 8, 2>;
     using Strided = SlidingShape<T, 3, 2, 4, 4, 2>;
-    return Plain::fits(problem)     ? plan(Plain{})
-           : Strided::fits(problem) ? plan(Strided{})
-                                    : Launch{};
+    return Plain::fits(problem)                 ? plan(Plain{})
+           : Strided::fits(problem) && !is_wide ? plan(Strided{})
+                                                : Launch{};
   };
   const DType type = problem.lhs.type;
   return type == DType::kBF16  ? with_type(BFloat16{})

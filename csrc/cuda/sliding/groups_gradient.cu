@@ -1,7 +1,7 @@
 // The weight gradient of a grouped 3x3 convolution, on tensor cores. The rows of a product are the
 // warp's channels, its columns are their features, and its sum runs over two columns of each of the
-// warp's parts. The warps of a block have the same channels, and different parts.
-#include "cuda/shared/partial_sums.h"
+// warp's parts. The warps of a block have the same channels and features, and different parts. A
+// group of 32 has two slabs of each, and so four such pairs.
 #include "cuda/sliding/groups.h"
 
 namespace xdnn::cuda {
@@ -23,7 +23,7 @@ struct SlidingGroupsGradient : Plan {
   static constexpr int kQuads = 2 * kWeights;  // Of each lane: two channels by four features.
   using Sums = Float4[kWeights][2];
 
-  XDNN_DEVICE void accumulate(Sums& totals, int index, int channel) const {
+  XDNN_DEVICE void accumulate(Sums& totals, int index, int channel, int feature) const {
     const Part part = parts.at<Shape>(index);
     const bool works = index < parts.count && channel < x.channels;
     const int top = part.begin * kStride - top_padding, left = part.left * kStride - left_padding;
@@ -31,7 +31,7 @@ struct SlidingGroupsGradient : Plan {
     const int x_end = works ? max(min(reach, x.height), 0) : 0, y_end = works ? part.end : 0;
     LineReader<Shape, kRead, kTaps - kStride> first(x, part.image, top, left, channel);
     LineReader<Shape, kRead, kStride> xs(x, part.image, top + kTaps - kStride, left, channel);
-    LineReader<Shape, kStrip> ys(y, part.image, part.begin, part.left, channel);
+    LineReader<Shape, kStrip> ys(y, part.image, part.begin, part.left, feature);
     first.fetch(x_end), xs.fetch(x_end), ys.fetch(y_end);
     const auto by_channel = [](uint2 v) { return uint2{transposed(v.x), transposed(v.y)}; };
     Window<kTaps, kRead> window = {};
@@ -66,14 +66,16 @@ struct SlidingGroupsGradient : Plan {
 
   XDNN_DEVICE void operator()(Item item) const {
     int share = int(item.group());
-    const int first_channel = slabs.take(share) * kFragment;
+    const int slab = slabs.take(share), is_wide = group > kFragment;
+    const int first_feature = (slab >> is_wide) * kFragment,
+              first_channel = first_feature ^ (slab & is_wide) * kFragment;
     const int warp = item.thread() / kWarp, lane = item.thread() % kWarp;
     const int first_part = share * kBlockParts + warp * kWarpParts,
-              feature = first_channel + lane % 4 * 4;
+              feature = first_feature + lane % 4 * 4;
     Sums totals = {};
 #pragma unroll 1
     for (int index = first_part; index < parts.count; index += shares * kBlockParts)
-      accumulate(totals, index + lane / 4, feature);
+      accumulate(totals, index + lane / 4, first_channel + lane % 4 * 4, feature);
 
     const auto channel = [&](int quad) {
       return first_channel + channel_in_words(lane / 4, quad % 2);
@@ -108,20 +110,15 @@ struct SlidingGroupsGradient : Plan {
 
 template <class Shape>
 Launch plan_for(const Convolution& problem) {
-  Plan plan = {WeightPass(problem), ceil_div(problem.groups * problem.channels, kFragment),
+  const Index slabs = ceil_div(problem.groups * problem.channels, kFragment);
+  Plan plan = {WeightPass(problem), slabs * ceil_div(problem.channels, kFragment),
                int(problem.channels)};
   plan.parts.last = plan.y.height;
   const double threads = double(plan.slabs.value) * (kWarp / kWarpParts);
   if (!plan.parts.cut<Shape>(problem.batch, plan.y.width, 4, threads)) return {};
-  return [=, &problem](Stream& stream) mutable {
-    using Kernel = SlidingGroupsGradient<Shape>;
-    constexpr Index kLocalBytes = Kernel::kQuads * kSlidingBlock * sizeof(Float4);
-    const PartialSums sums(problem, stream, ceil_div(plan.parts.count, kBlockParts),
-                           plan.slabs.value, Shape::kResident, kLocalBytes);
-    plan.shares = sums.shares(), plan.sums = sums.data();
-    stream.launch(Kernel{plan}, Index{plan.shares} * plan.slabs.value, kLocalBytes);
-    sums.add_up();
-  };
+  using Kernel = SlidingGroupsGradient<Shape>;
+  return in_shares(problem, Kernel{plan}, kBlockParts,
+                   Kernel::kQuads * kSlidingBlock * sizeof(Float4));
 }
 
 }  // namespace

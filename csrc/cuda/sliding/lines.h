@@ -70,7 +70,8 @@ template <class Shape, int kLength, int kLines = 1>
 class LineReader {
  public:
   using T = typename Shape::T;
-  using Word = std::conditional_t<Shape::kBytes == 8, uint2, unsigned>;
+  using Word = std::conditional_t<Shape::kBytes == 16, uint4,
+                                  std::conditional_t<Shape::kBytes == 8, uint2, unsigned>>;
 
   // The first `fetch` reads from line `top` on. What lies outside the image is zero.
   XDNN_DEVICE LineReader(const Lines& array, int image, int top, int left, int channel)
@@ -88,7 +89,7 @@ class LineReader {
   XDNN_DEVICE void fetch(int end) {
 #pragma unroll
     for (int s = 0; s < kLines; ++s, ++line_, next_ += array_.width * array_.channels) {
-      const unsigned mask = pinned(unsigned(line_) < unsigned(end) ? int(inside_) : 0);
+      const unsigned mask = masks_[s] = pinned(unsigned(line_) < unsigned(end) ? int(inside_) : 0);
 #pragma unroll
       for (int i = 0; i < kLength; ++i) {
         if (kClears) words_[s][i] = {};
@@ -103,6 +104,17 @@ class LineReader {
     const int down = fetches_ahead * kLines;
     prefetch_if(announced_ >= 0 && unsigned(line_ + down) < unsigned(end),
                 along(next_, down * array_.width * array_.channels + announced_, 1));
+  }
+
+  // Replaces each word that the last `fetch` read by `function(word)`, and all others by zero.
+  template <class Function>
+  XDNN_DEVICE void change(Function function) {
+#pragma unroll
+    for (int i = 0; i < kLines * kLength; ++i) {
+      Word& word = words_[i / kLength][i % kLength];
+      const Word changed = pinned(int(function(word)));  // Or else each would get a branch.
+      word = masks_[i / kLength] >> i % kLength & 1 ? changed : 0;
+    }
   }
 
   // What the last `fetch` read.
@@ -126,7 +138,7 @@ class LineReader {
   const Lines& array_;
   const T* next_;
   int line_, announced_;
-  unsigned inside_;
+  unsigned inside_, masks_[kLines];
   Word words_[kLines][kLength] = {};
 };
 

@@ -1,6 +1,7 @@
 // The geometry of the three passes, as the sliding kernels see it.
 #pragma once
 
+#include "cuda/shared/partial_sums.h"
 #include "cuda/sliding/lines.h"
 
 namespace xdnn::cuda {
@@ -90,9 +91,9 @@ struct WeightPass {
 
   // What a part adds to one weight. The kernels multiply by zeros around both arrays, which turn
   // an infinity or a NaN of the other into a NaN at taps that never meet it. So they use this to
-  // compute again each sum that is not finite.
-  template <class Shape>
-  XDNN_DEVICE float exact_sum(Part part, int tap, int channel, int feature) const {
+  // compute again each sum that is not finite. Each value of x passes through `of_x`.
+  template <class Shape, class OfX = std::identity>
+  XDNN_DEVICE float exact_sum(Part part, int tap, int channel, int feature, OfX of_x = {}) const {
     using T = typename Shape::T;
     float sum = 0;
 #pragma unroll 1
@@ -101,12 +102,25 @@ struct WeightPass {
       const unsigned x_line = line * Shape::kStride + tap / Shape::kTaps - top_padding,
                      x_column = column * Shape::kStride + tap % Shape::kTaps - left_padding;
       if (line < y.height && column < y.width && x_line < x.height && x_column < x.width) {
-        sum = fmaf(widen(*x.at<T>(part.image, x_line, x_column, channel)),
+        sum = fmaf(of_x(widen(*x.at<T>(part.image, x_line, x_column, channel))),
                    widen(*y.at<T>(part.image, line, column, feature)), sum);
       }
     }
     return sum;
   }
 };
+
+// Runs a kernel that derives from `WeightPass` and has `slabs`, and then adds up its shares. A
+// block takes `block_parts` parts at a time.
+template <class Kernel>
+Launch in_shares(const Convolution& problem, Kernel kernel, Index block_parts, Index local_bytes) {
+  return [=, &problem](Stream& stream) mutable {
+    const PartialSums sums(problem, stream, ceil_div(kernel.parts.count, block_parts),
+                           kernel.slabs.value, Kernel::kResident, local_bytes);
+    kernel.shares = sums.shares(), kernel.sums = sums.data();
+    stream.launch(kernel, Index{kernel.shares} * kernel.slabs.value, local_bytes);
+    sums.add_up();
+  };
+}
 
 }  // namespace xdnn::cuda
