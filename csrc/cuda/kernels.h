@@ -4,7 +4,7 @@
 
 #include <functional>
 
-#include "common/problems/convolution.h"
+#include "common/problems/normalized_input.h"
 #include "gpu/device/numbers.h"
 
 namespace xdnn::cuda {
@@ -17,7 +17,11 @@ using Launch = std::function<void(gpu::Stream&)>;
 Launch plan_sliding_channels(const Convolution& problem);
 Launch plan_sliding_channels_gradient(const Convolution& problem);
 
-// Groups of 4, 8 or 16 channels and a 3x3 filter, in registers and on tensor cores.
+// The same for 3x3 in 16 bits, with a batch norm of x.
+Launch plan_normalized_channels(const NormalizedConvolution& problem);
+Launch plan_normalized_channels_gradient(const NormalizedConvolution& problem);
+
+// Groups of 4, 8, 16 or 32 channels and a 3x3 filter, in registers and on tensor cores.
 Launch plan_sliding_groups(const Convolution& problem);
 Launch plan_sliding_groups_gradient(const Convolution& problem);
 

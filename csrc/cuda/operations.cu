@@ -31,21 +31,44 @@ struct Choice {
   Launch launch;
 };
 
-Choice choose(const Convolution& problem) {
+// What kernels.h asks of every problem.
+bool may_be_tuned(const Convolution& problem) {
   const DType type = problem.lhs.type;
-  if (!is_float(type) || type == DType::kF64 || problem.rhs.type != type ||
-      problem.result.type == DType::kF64 || !OutputTiling::can_hold(problem))
-    return {};
+  const auto is_empty = [](const Array* array) { return array->elements() == 0; };
+  return is_float(type) && type != DType::kF64 && problem.rhs.type == type &&
+         problem.result.type != DType::kF64 && OutputTiling::can_hold(problem) &&
+         std::ranges::none_of(problem.factors_and_result(), is_empty);
+}
+
+// The tuned kernels use 16-byte accesses wherever shapes allow them. XLA aligns every buffer so.
+void require_alignment(const Convolution& problem) {
   for (const Array* array : problem.factors_and_result()) {
-    if (array->elements() == 0) return {};
+    if (!is_aligned(array->data, kVectorBytes))
+      throw std::invalid_argument("a buffer is not aligned to 16 bytes");
   }
+}
+
+Choice choose(const Convolution& problem) {
+  if (!may_be_tuned(problem)) return {};
   // These fill the tiles of the general kernels, which have tensor cores for 16 bits too.
-  if (size_of(type) == 2 && smaller(problem.channels, problem.features) >= 64) return {};
+  if (size_of(problem.lhs.type) == 2 && smaller(problem.channels, problem.features) >= 64)
+    return {};
   for (const TunedKernel& kernel : kTunedKernels) {
     const auto plan = problem.pass == Pass::kWeights ? kernel.weight_gradient : kernel.convolve;
     if (Launch launch = plan(problem)) return {kernel.name, std::move(launch)};
   }
   return {};
+}
+
+Choice choose(const NormalizedConvolution& problem) {
+  if (problem.outer_rank > 0 || !may_be_tuned(problem)) return {};
+  return {"tuned depthwise, sliding, with the norm of its input",
+          problem.pass == Pass::kWeights ? plan_normalized_channels_gradient(problem)
+                                         : plan_normalized_channels(problem)};
+}
+
+Choice choose(const NormStatistics& problem) {
+  return {"tuned norm, statistics only", plan_norm(problem)};
 }
 
 // The problem at one index of its outer axes.
@@ -88,13 +111,25 @@ std::vector<Convolution> without_outer_axes(const Convolution& problem) {
 }
 
 template <class AnyProblem>
-concept IsNorm = requires(const AnyProblem& problem) { plan_norm(problem); };
+concept IsNorm = std::same_as<AnyProblem, Norm> || std::same_as<AnyProblem, ChannelNorm>;
+
+// These have no general kernel: where `describe` finds no tuned one, a program runs the whole norm.
+template <class AnyProblem>
+concept OnlyTuned =
+    std::same_as<AnyProblem, NormStatistics> || std::same_as<AnyProblem, NormalizedConvolution>;
 
 void enqueue(const auto& problem, Stream stream) { gpu::run(problem, stream); }
 
 void enqueue(const IsNorm auto& problem, Stream stream) {
   const Launch launch = plan_norm(problem);
   launch ? launch(stream) : gpu::run(problem, stream);
+}
+
+template <OnlyTuned AnyProblem>
+void enqueue(const AnyProblem& problem, Stream stream) {
+  if constexpr (std::is_base_of_v<Convolution, AnyProblem>) require_alignment(problem);
+  if (const Launch launch = choose(problem).launch) return launch(stream);
+  if (!stream.is_dry()) throw std::invalid_argument("no tuned kernel takes this problem");
 }
 
 void enqueue(const Matmul& problem, Stream stream) {
@@ -111,11 +146,7 @@ void enqueue(const Convolution& problem, Stream stream) {
   std::vector<Launch> launches;
   for (const Convolution& part : parts) launches.push_back(choose(part).launch);
   if (launches.empty() || !launches[0]) return gpu::run(problem, stream, tensor_core_tiles());
-  // The tuned kernels use 16-byte accesses wherever shapes allow them. XLA aligns every buffer so.
-  for (const Array* array : problem.factors_and_result()) {
-    if (!is_aligned(array->data, kVectorBytes))
-      throw std::invalid_argument("a buffer is not aligned to 16 bytes");
-  }
+  require_alignment(problem);
   for (const Launch& launch : launches) launch(stream);
 }
 
@@ -141,7 +172,10 @@ PlanSummary describe(const AnyProblem& problem) {
   if constexpr (IsNorm<AnyProblem>) {
     if (plan_norm(problem)) return {.kernel = "tuned norm", .tuned = true};
   }
-  if constexpr (std::is_same_v<AnyProblem, DequantizingMatmul>) {
+  if constexpr (OnlyTuned<AnyProblem>) {
+    const auto [name, launch] = choose(problem);
+    return {.kernel = launch ? name : "none", .tuned = bool(launch)};
+  } else if constexpr (std::is_same_v<AnyProblem, DequantizingMatmul>) {
     if (reads_weights_in_place(problem)) return {.kernel = "weights in place"};
     Stream dry = Stream::dry([](Index) { return placeholder_address(); });
     return {.kernel = "dequantized weights, " + gpu::kernel_name(dequantize(problem, dry))};
@@ -157,10 +191,12 @@ PlanSummary describe(const AnyProblem& problem) {
   template void dry_run(const AnyProblem&, Allocate);           \
   template PlanSummary describe(const AnyProblem&);
 XDNN_INSTANTIATE(Convolution)
+XDNN_INSTANTIATE(NormalizedConvolution)
 XDNN_INSTANTIATE(Matmul)
 XDNN_INSTANTIATE(DequantizingMatmul)
 XDNN_INSTANTIATE(Norm)
 XDNN_INSTANTIATE(ChannelNorm)
+XDNN_INSTANTIATE(NormStatistics)
 XDNN_INSTANTIATE(Softmax)
 XDNN_INSTANTIATE(Attention)
 #undef XDNN_INSTANTIATE

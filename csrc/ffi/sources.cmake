@@ -8,6 +8,7 @@ set(FFI_SOURCES
   decode/cpu_contraction.cc
   decode/matmul.cc
   decode/norm.cc
+  decode/normalized_input.cc
   decode/problem.cc
   decode/quantized_matmul.cc
   frame.cc)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -18,11 +19,16 @@ from jax_xpu_dnn.core.call import Call, Kept
 from jax_xpu_dnn.core.factor import Format
 from jax_xpu_dnn.core.problem import Problem
 from jax_xpu_dnn.operations.convolution import Convolution
+from jax_xpu_dnn.operations.normalized_input import HalfOfNorm
 
 # Our kernels are faster than cuDNN's if one side of each group has at most the first count of
 # channels, or both have at most the second, or the third where cuDNN is slower: with groups, and
 # with channels that it has to pad.
 _NARROW_SIDE, _NARROW_SIDES, _AWKWARD_SIDES = 8, 16, 32
+
+# A layer gains by applying the norm before it only if x is so large that the norm would have to
+# read it from memory twice.
+_FEWEST_NORMALIZED = 3 << 24
 
 extension = loading.Extension(
     "CUDA",
@@ -78,13 +84,19 @@ def _layer_left_to_xla(problem: Convolution, call: Call, operands: Sequence[Any]
     if on_cuda.has_large_patches(problem, channels):
         return "XLA is faster at a product of patches"
     sides = channels, width // problem.groups
-    is_usual = (problem.kernel_size, problem.stride, lhs.dtype.itemsize) == ((3, 3), (1, 1), 2)
-    if is_usual and problem.groups > 1 and sides == (32, 32):
-        return "cuDNN is faster at 3x3 layers with groups of 32 channels"
     is_awkward = problem.groups > 1 or any(side % on_cuda.CUDNN_CHANNELS for side in sides)
     if min(sides) > _NARROW_SIDE and max(sides) > (_AWKWARD_SIDES if is_awkward else _NARROW_SIDES):
         return "XLA is faster at a dense convolution"
     return None if plan(call, operands).tuned else "none of our tuned kernels takes it"
+
+
+@left_to_xla.register(HalfOfNorm)
+def _half_left_to_xla(problem: HalfOfNorm, call: Call, operands: Sequence[Any]) -> str | None:
+    if problem.norm.example_axes or not plan(call, operands).tuned:
+        return "none of our tuned kernels takes it"
+    if math.prod(operands[0].shape) < _FEWEST_NORMALIZED:
+        return "the whole norm is as fast"
+    return None
 
 
 def lower(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], call: Call) -> Any:

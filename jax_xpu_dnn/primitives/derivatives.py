@@ -46,7 +46,7 @@ class _Link(NamedTuple):
         return name in ("add", "sub", "sum") or (scales and not self.varies)
 
 
-def _runner(bind: Bind, call: Call, *bias: jax.Array) -> Run:
+def runner(bind: Bind, call: Call, *bias: jax.Array) -> Run:
     """Its calls have no steps, except to add a bias that is given."""
     steps = (Step("add"),) * len(bias)
 
@@ -144,13 +144,13 @@ def _results_and_tangents(
     # The tangent of a value that is kept before the bias must not have that of the bias.
     weights = biases.weights_of(call, inputs, operands) if start else None
     if weights is not None and input_dots[weights] is not None and links[0].varies:
-        with_bias = _runner(bind, call, *links[0].dots)  # type: ignore[arg-type]
-        dot = biases.tangent(uncast, inputs, input_dots, weights, _runner(bind, call), with_bias)
+        with_bias = runner(bind, call, *links[0].dots)  # type: ignore[arg-type]
+        dot = biases.tangent(uncast, inputs, input_dots, weights, runner(bind, call), with_bias)
         links[0] = links[0]._replace(dots=[None])
         others: list[Any] = []
     elif any(dot is not None for dot in input_dots):
         dot, *others = call.problem.tangents(
-            uncast, inputs, input_dots, results, _runner(bind, call)
+            uncast, inputs, input_dots, results, runner(bind, call)
         )
     else:
         dot, *others = [None] * len(results)
@@ -190,7 +190,7 @@ def _unfused(bind: Bind, call: Call, operands: Sequence[jax.Array]) -> list[jax.
     call, operands = call.with_scales_as_steps(operands)
     (inputs, step_operands), real_type = call.split(operands), call.real_type(operands)
     is_narrow = all(x is None or x.dtype == call.out_dtype for x in inputs)
-    run = _runner(bind, call)
+    run = runner(bind, call)
     first, *others = run(call.problem, inputs, call.out_dtype if is_narrow else real_type)
     accumulator = first.astype(real_type)
     result = epilogue.apply(call.steps, accumulator, step_operands).astype(call.out_dtype)
@@ -218,11 +218,11 @@ def transpose(bind: Bind, cts: Sequence[Any], *operands: Any, call: Call) -> lis
         and not call.kept
         and list(unknowns) == [biases.weights_of(call, *call.split(typed)), 2]
     ):
-        found = biases.cotangents(call, *call.split(typed), cts[0], _runner(bind, call))
+        found = biases.cotangents(call, *call.split(typed), cts[0], runner(bind, call))
     # Otherwise only `jax.linear_transpose` and custom rules bring steps or scales here.
     elif call.steps or call.has_scales or call.kept:
         (found,) = jax.linear_transpose(lambda x: _unfused(bind, call, filled(x)), unknowns)(cts)
     else:
-        per_input = call.problem.cotangents(call, call.inputs(typed), cts, _runner(bind, call))
+        per_input = call.problem.cotangents(call, call.inputs(typed), cts, runner(bind, call))
         found = dict(enumerate(call.for_each_leaf(per_input)))
     return [found[index] if index in unknowns else None for index in range(len(operands))]

@@ -15,7 +15,8 @@ from jax_xpu_dnn import compat
 from jax_xpu_dnn.backends import cpu, cuda, selection
 from jax_xpu_dnn.core.call import Call, Kept
 from jax_xpu_dnn.core.precision import IN_F64
-from jax_xpu_dnn.primitives import automatic_sharding, cpu_extras
+from jax_xpu_dnn.operations.normalized_input import HalfOfNorm
+from jax_xpu_dnn.primitives import automatic_sharding, cpu_extras, derivatives
 from jax_xpu_dnn.primitives.result_types import result_types
 
 
@@ -40,6 +41,12 @@ def lower(
         if cpu_extras.run_in_kernels(call, ctx.avals_in, target_of(platform, ctx)):
             return automatic_sharding.lower(ctx, operands, call, 1)
         return mlir.lower_fun(functools.partial(cpu_extras.apart, bind, call))(ctx, *operands)
+    if (
+        isinstance(half := call.problem, HalfOfNorm)
+        and selection.select(call, ctx.avals_in, target_of(platform, ctx)).kernels is None
+    ):
+        run = derivatives.runner(bind, call)
+        return mlir.lower_fun(lambda *x: half.in_parts(x, call.out_dtype, run))(ctx, *operands)
     # As in lax, sums in f64 need no 64-bit types in the rest of the program.
     with jax.enable_x64(True) if call.precision is IN_F64 else contextlib.nullcontext():
         inner, types = call.types_as_it_runs(ctx.avals_in)

@@ -9,6 +9,7 @@ export XLA_PYTHON_CLIENT_ALLOCATOR=platform
 for tool in ${TOOLS:-memcheck racecheck synccheck}; do
   compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no \
     --kernel-name kns=xdnn "$python" -m pytest --backends native -q \
-    tests/cuda/test_tuned_{kernels,norms}.py tests/gpu/test_matrix_units.py \
+    tests/cuda/test_tuned_{kernels,norms}.py tests/cuda/test_normalized_inputs.py \
+    tests/gpu/test_matrix_units.py \
     tests/operations/test_{convolution,matmul,dropout}.py "$@"
 done

@@ -26,12 +26,7 @@ def our_calls(text):
     return re.findall(r"custom_call @jax_xpu_dnn_(\w+)", text)
 
 
-def test_auto_leaves_cudnn_its_groups_of_32(extension):
-    _, case = LAYERS["small_images"]
-    assert not our_calls(lowered(three_passes(case), (case.x, case.w, case.y)))
-
-
-@pytest.mark.parametrize("name", [name for name in LAYERS if name != "small_images"])
+@pytest.mark.parametrize("name", LAYERS)
 def test_auto_gives_these_layers_to_our_kernels(extension, name):
     _, case = LAYERS[name]
     text = lowered(three_passes(case), (case.x, case.w, case.y))

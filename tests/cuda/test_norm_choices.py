@@ -59,6 +59,15 @@ def test_auto_leaves_many_small_examples_to_xla_in_both_passes():
     assert len(our_calls(lowered(gradient, [(4096, 32, 32, 32)]))) == 2
 
 
+@pytest.mark.parametrize(("batch", "is_fused"), [(16, False), (64, True)])
+def test_a_depthwise_layer_applies_only_a_large_norm(for_cuda, batch, is_fused):
+    def block(x, w):
+        return xdnn.convolution(xdnn.batch_norm(x)[0], w, stride=2, groups=96)
+
+    text = lowered(xdnn.accelerate(block), [(batch, 112, 112, 96), (3, 3, 1, 96)])
+    assert ("workspace_normalized_convolution" in our_calls(text)) == is_fused
+
+
 def test_auto_leaves_steps_and_mixed_types_to_xla():
     def norms(x):
         scale = jnp.ones((IMAGES[0], 1, 1, IMAGES[-1]))

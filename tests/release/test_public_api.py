@@ -20,8 +20,8 @@ BLOCKS = ("attention", "layer_norm", "rms_norm", "batch_norm", "group_norm", "so
 OPERATIONS += (*BLOCKS, *(f"{name}_backward" for name in BLOCKS), "dequantizing_matmul")
 
 
-def targets(*prefixes):
-    return {f"jax_xpu_dnn_{prefix}{name}" for prefix in prefixes for name in OPERATIONS}
+def targets(*prefixes, operations=OPERATIONS):
+    return {f"jax_xpu_dnn_{prefix}{name}" for prefix in prefixes for name in operations}
 
 
 def signature(function):
@@ -96,7 +96,9 @@ def test_the_cpu_targets():
 def test_the_cuda_targets():
     if cuda.extension.error:
         pytest.skip(cuda.extension.error)
-    assert set(cuda.extension().registrations()) == targets("", "workspace_")
+    halves = "batch_norm_statistics", *(f"normalized_{OPERATIONS[i]}" for i in (0, 2))
+    expected = targets("", "workspace_", operations=OPERATIONS + halves)
+    assert set(cuda.extension().registrations()) == expected
 
 
 def test_the_sycl_targets():

@@ -91,7 +91,10 @@ struct Forward : Inputs {
   XDNN_DEVICE void operator()(Item item) const {
     const Walk<kColumns, Slabs::kAheadForward> walk(item, plan);
     const Channel channel = channel_of(item, walk);
-    const auto fetch = [&](Slot slot, unsigned at, Reuse reuse) { slot.start_copy(x + at, reuse); };
+    // Without a result there is no second walk, and the next layer reads x instead.
+    const auto fetch = [&](Slot slot, unsigned at, Reuse reuse) {
+      slot.start_copy(x + at, result ? reuse : Reuse::likely());
+    };
     float own_scale = 0, own_bias = 0, origins[kColumns];
     T sample[kSample] = {};
     // These loads go first, since everything else waits for them.
@@ -122,6 +125,7 @@ struct Forward : Inputs {
       affine = Affine::of(found, Spread::of(found.variance, epsilon, epsilon_outside), own_scale,
                           own_bias);
     }
+    if (!result) return;
     walk.hand_out(affine, affines);
 
     specialise(activation, residual, [&](auto activate, auto adds) {

@@ -14,7 +14,7 @@ struct Plan : ImagePass {
   InlineEpilogue output;
 };
 
-template <class Shape, bool kEnlarges>
+template <class Shape, bool kEnlarges, class Norm>
 struct SlidingChannels : Plan {
   using T = typename Shape::T;
   using Values = typename Shape::Values;
@@ -26,7 +26,10 @@ struct SlidingChannels : Plan {
                        kWidth = Reach::kWidth;
   // Only a step that reads little and is short waits for memory. For others it would add traffic.
   static constexpr bool kAnnounces = kEnlarges || (kIn == 1 && Shape::kTaps == 3);
+  static constexpr bool kHasSteps = std::is_same_v<Norm, NoNorm>;
   using Sums = Values[kOut * kWidth];
+
+  Norm norm;
 
   // Where a thread's next sums go.
   struct Target {
@@ -45,12 +48,13 @@ struct SlidingChannels : Plan {
             channel,
             inside_bits<kWidth>(left, across.result_size),
             reinterpret_cast<T*>(output.result) + pixel * output.columns + channel,
-            only_bias && output.step_count ? output.steps[0].operand.at<T, kChannels>(channel)
-                                           : repeated<kChannels>(-0.f)};
+            kHasSteps && only_bias && output.step_count
+                ? output.steps[0].operand.at<T, kChannels>(channel)
+                : repeated<kChannels>(-0.f)};
   }
 
   XDNN_DEVICE void finish(Sums& sums, Target& to) const {
-    if (only_bias) {
+    if (!kHasSteps || only_bias) {
 #pragma unroll
       for (int h = 0; h < kOut; ++h) {
         const bool real = kOut == 1 || unsigned(to.line + h) < down.result_size;
@@ -59,7 +63,7 @@ struct SlidingChannels : Plan {
 #pragma unroll
         for (int w = 0; w < kWidth; ++w) {
           Values v = sums[h * kWidth + w];
-          add_product(v, to.bias, repeated<kChannels>(1));
+          if (kHasSteps) add_product(v, to.bias, repeated<kChannels>(1));
           write_if(mask & 1 << w, along(first, output.columns, w), v);
         }
       }
@@ -109,10 +113,12 @@ struct SlidingChannels : Plan {
     for (int t = 0; t < kWeights; ++t)
       taps[t] = read_channels<kChannels>(along(first_weight, tap_step, t));
     Target to = target(part, channel);
+    const auto own_norm = norm.of_channels(channel);
 
     Sums open[kSteps - 1] = {}, done;
 #pragma unroll 1
     for (const int last = min(end, end_step); step < last; ++step) {
+      own_norm.apply(reader);
       Values values[kIn * kRead];
 #pragma unroll
       for (int i = 0; i < kIn * kRead; ++i) values[i] = reader.values(i / kRead, i % kRead);
@@ -129,9 +135,9 @@ struct SlidingChannels : Plan {
   }
 };
 
-template <class Shape, bool kEnlarges>
-Launch plan_for(const Convolution& problem) {
-  using Kernel = SlidingChannels<Shape, kEnlarges>;
+template <class Shape, bool kEnlarges, class Norm = NoNorm>
+Launch plan_for(const Convolution& problem, Norm norm = {}) {
+  using Kernel = SlidingChannels<Shape, kEnlarges, Norm>;
   Plan plan = {ImagePass(problem), problem.groups / Shape::kChannels};
   plan.first_step = int(floor_div(plan.down.padding, Kernel::kIn));
   plan.end_step = int(floor_div(plan.source.height - 1 + plan.down.padding, Kernel::kIn) + 1);
@@ -144,7 +150,8 @@ Launch plan_for(const Convolution& problem) {
       plan.output = output;
       plan.only_bias = output.result && !output.sums && output.step_count <= 1 &&
                        (output.step_count == 0 || output.steps[0].op == Op::kAdd);
-      stream.launch(Kernel{plan}, ceil_div(plan.parts.count * plan.packs.value, kSlidingBlock));
+      stream.launch(Kernel{plan, norm},
+                    ceil_div(plan.parts.count * plan.packs.value, kSlidingBlock));
     });
   };
 }
@@ -160,6 +167,13 @@ Launch plan_sliding_channels(const Convolution& problem) {
         return plan_for<std::conditional_t<Shape::kTaps == 3, Short, Shape>, true>(problem);
     }
     return plan_for<Shape, false>(problem);
+  });
+}
+
+Launch plan_normalized_channels(const NormalizedConvolution& problem) {
+  if (problem.result.type != problem.lhs.type) return {};
+  return with_shape_and_norm(problem, [&]<class Shape>(Shape, auto norm) {
+    return plan_for<Shape, false>(problem, norm);
   });
 }
 

@@ -1,6 +1,7 @@
 // The depthwise layers that the sliding kernels are compiled for.
 #pragma once
 
+#include "cuda/sliding/input_norm.h"
 #include "cuda/sliding/passes.h"
 
 namespace xdnn::cuda {
@@ -24,6 +25,19 @@ Launch with_channel_shape(const Convolution& problem, Plan plan) {
     offer(SlidingShape<T, 7, 1, 1, 7, 3>{});
   });
   return launch;
+}
+
+// What `plan(shape, norm)` gives, if there are a `SlidingShape` and an `InputNorm` for the problem.
+// A larger filter has no instructions to spare.
+template <class Plan>
+Launch with_shape_and_norm(const NormalizedConvolution& problem, Plan plan) {
+  return with_channel_shape(problem, [&]<class Shape>(Shape shape) -> Launch {
+    if constexpr (Shape::kChannels == 2 && Shape::kTaps == 3) {
+      if (const auto norm = InputNorm<typename Shape::T>::of(problem.norm))
+        return plan(shape, *norm);
+    }
+    return {};
+  });
 }
 
 }  // namespace xdnn::cuda

@@ -3,7 +3,6 @@
 // A step multiplies `kStride` lines of x by the last few lines of y. A thread keeps the sums of all
 // taps through its parts. A block has a slab of the channels, and several teams of threads, which
 // take different parts.
-#include "cuda/shared/partial_sums.h"
 #include "cuda/sliding/channels.h"
 
 namespace xdnn::cuda {
@@ -14,13 +13,15 @@ struct Plan : WeightPass {
   int teams;
 };
 
-template <class Shape>
+template <class Shape, class Norm>
 struct SlidingChannelsGradient : Plan {
   using Values = typename Shape::Values;
   static constexpr int kThreads = kSlidingBlock, kResident = Shape::kResident;
   static constexpr int kTaps = Shape::kTaps, kStride = Shape::kStride, kStrip = Shape::kStrip,
                        kSteps = Shape::kSteps, kChannels = Shape::kChannels;
   static constexpr int kRead = StepReach<Shape, false>::kRead, kWeights = kTaps * kTaps;
+
+  Norm norm;
 
   XDNN_DEVICE void accumulate(Values (&totals)[kWeights], Part part, int channel) const {
     LineReader<Shape, kRead, kStride> xs(x, part.image, part.begin * kStride - top_padding,
@@ -31,12 +32,14 @@ struct SlidingChannelsGradient : Plan {
     const int x_end = min(part.end * kStride - top_padding, x.height),
               y_end = min(part.end, y.height);
     earlier.fetch(y_end), xs.fetch(x_end), ys.fetch(y_end);
+    const auto own_norm = norm.of_channels(channel);
     Values slopes[kSteps * kStrip];  // The newest line first.
 #pragma unroll
     for (int i = 0; i < (kSteps - 1) * kStrip; ++i)
       slopes[i] = earlier.values(kSteps - 2 - i / kStrip, i % kStrip);
 #pragma unroll 1
     for (int step = part.begin; step < part.end; ++step) {
+      own_norm.apply(xs);
 #pragma unroll
       for (int i = kSteps * kStrip - 1; i >= 0; --i)
         slopes[i] = i < kStrip ? ys.values(0, i) : slopes[i - kStrip];
@@ -58,13 +61,15 @@ struct SlidingChannelsGradient : Plan {
 
   XDNN_DEVICE void repair(float& sum, int first_part, int tap, int channel) const {
     if (is_finite(sum)) return;
+    const auto own_norm = norm.of_channels(channel / kChannels * kChannels);
+    const auto of_x = [&](float value) { return own_norm(value, channel % kChannels); };
     float exact = 0;
 #pragma unroll 1
     for (int index = first_part; index < parts.count && !isnan(exact); index += shares * teams) {
       Part part = parts.at<Shape>(index);
       const int age = tap / kTaps / kStride;  // Of the line of y that this tap meets.
       part.begin -= age, part.end -= age;
-      exact += exact_sum<Shape>(part, tap, channel, channel);
+      exact += exact_sum<Shape>(part, tap, channel, channel, of_x);
     }
     sum = exact;
   }
@@ -116,8 +121,8 @@ Index team_size(Index packs, Index bytes) {
   return best;
 }
 
-template <class Shape>
-Launch plan_for(const Convolution& problem) {
+template <class Shape, class Norm = NoNorm>
+Launch plan_for(const Convolution& problem, Norm norm = {}) {
   // On images that fill their tiles, the tensor cores are faster at so many taps.
   if (Shape::kTaps == 7 && plan_toeplitz_gradient(problem)) return {};
   const SpatialAxis& down = problem.axes[1];
@@ -130,21 +135,20 @@ Launch plan_for(const Convolution& problem) {
                                 floor_div(down.input - 1 + down.padding, down.stride) + 1));
   const double threads = double(plan.slabs.value) * kSlidingBlock / plan.teams;
   if (!plan.parts.cut<Shape>(problem.batch, plan.y.width, 3, threads)) return {};
-  return [=, &problem](Stream& stream) mutable {
-    using Kernel = SlidingChannelsGradient<Shape>;
-    constexpr Index kLocalBytes = Kernel::kWeights * kSlidingBlock * sizeof(typename Shape::Values);
-    const PartialSums sums(problem, stream, ceil_div(plan.parts.count, plan.teams),
-                           plan.slabs.value, Shape::kResident, kLocalBytes);
-    plan.shares = sums.shares(), plan.sums = sums.data();
-    stream.launch(Kernel{plan}, Index{plan.shares} * plan.slabs.value, kLocalBytes);
-    sums.add_up();
-  };
+  using Kernel = SlidingChannelsGradient<Shape, Norm>;
+  return in_shares(problem, Kernel{plan, norm}, plan.teams,
+                   Kernel::kWeights * kSlidingBlock * sizeof(typename Shape::Values));
 }
 
 }  // namespace
 
 Launch plan_sliding_channels_gradient(const Convolution& problem) {
   return with_channel_shape(problem, [&]<class Shape>(Shape) { return plan_for<Shape>(problem); });
+}
+
+Launch plan_normalized_channels_gradient(const NormalizedConvolution& problem) {
+  return with_shape_and_norm(
+      problem, [&]<class Shape>(Shape, auto norm) { return plan_for<Shape>(problem, norm); });
 }
 
 }  // namespace xdnn::cuda

@@ -14,6 +14,7 @@
 #include "ffi/decode/convolution.h"
 #include "ffi/decode/matmul.h"
 #include "ffi/decode/norm.h"
+#include "ffi/decode/normalized_input.h"
 #include "ffi/decode/quantized_matmul.h"
 #include "ffi/decode/softmax.h"
 #include "ffi/module.h"
@@ -28,7 +29,8 @@ struct Cuda {
       OperationList<ConvolutionForward, ConvolutionBackwardData, ConvolutionBackwardWeights,
                     MatrixProduct, DequantizingProduct, LayerNorm, LayerNormBackward, RmsNorm,
                     RmsNormBackward, BatchNorm, BatchNormBackward, GroupNorm, GroupNormBackward,
-                    SoftmaxForward, SoftmaxBackward, AttentionForward, AttentionBackward>;
+                    SoftmaxForward, SoftmaxBackward, AttentionForward, AttentionBackward,
+                    BatchNormStatistics, NormalizedForward, NormalizedBackwardWeights>;
 
   static PlanSummary plan(const auto& problem) {
     PlanSummary summary = cuda::describe(problem);
