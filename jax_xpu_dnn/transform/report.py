@@ -23,7 +23,7 @@ from jax_xpu_dnn.transform.nested import why_not_entered
 from jax_xpu_dnn.transform.passes import as_written, contractions
 
 # The operations that consist of multiply-adds, by the start of their names.
-_PRODUCTS = ("convolution", "matmul", "attention")
+_PRODUCTS = ("convolution", "normalized_convolution", "matmul", "attention")
 
 
 def abbreviated(number: float) -> str:
