@@ -165,7 +165,8 @@ static void apply_first(Index count, const Request& request, double relative,
       if (quantized) a = (a - operands[2][i]) * operands[1][i];
       const double b = kind.operands > 1 ? operands.back()[i] : 0;
       // The power may overflow f32 before a small factor would bring it back.
-      if (name == "pow" && std::abs(std::pow(sums[i].value, b)) > 1e30) sums[i] = {0, INFINITY};
+      if (name.starts_with("pow") && std::abs(std::pow(sums[i].value, b)) > 1e30)
+        sums[i] = {0, INFINITY};
       const double before = std::abs(sums[i].value);
       sums[i] = through(kind, sums[i], a, b, relative);
       // A slope near 0 is a difference of terms near 1.
