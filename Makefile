@@ -211,8 +211,8 @@ set-up-checks: $(SYCL_VENV)/test.group $(PYTHON_311) $(PYTHON_312) $(PYTHON_NEWE
 
 release-check:
 	$(MAKE) check NATIVE_CASES=20000
-	$(MAKE) fuzz test-clients test-large test-clang test-newest-jax test-sycl-all check-intel-gpus \
-		test-install-oneapi
+	$(MAKE) fuzz test-clients test-flax test-large test-clang test-newest-jax test-sycl-all \
+		check-intel-gpus test-install-oneapi
 
 clean:
 	rm -rf build dist jax_xpu_dnn/*.so
