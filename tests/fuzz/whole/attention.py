@@ -137,6 +137,11 @@ def _by_jax(scope, q, k, v):
     chosen = scope.rng.sample(list(options), scope.rng.randint(0, 3))
     scope.note("jax.nn", *chosen)
     y = jax.nn.dot_product_attention(q, k, v, **{name: options[name] for name in chosen})
+    if "bias" in chosen:
+        # The weights are hidden, so even ones stand for them. A row's output scales as they do.
+        bias = jnp.broadcast_to(options["bias"], shape)
+        rows = _with_rounded_totals(scope, jnp.ones(shape) / shape[3], bias).sum(-1, keepdims=True)
+        y = y if scope.noise is None else y * rows.swapaxes(1, 2)
     return scope.approximate(y)
 
 

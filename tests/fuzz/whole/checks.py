@@ -40,6 +40,8 @@ class _Expected:
     def __init__(self, stock, true, smooth, jumps, *, exact):
         self.stock, self.true = stock, true
         error = np.nan_to_num(real(stock) - true, nan=0, posinf=0, neginf=0)
+        # A sample with NaN says nothing about rounding, and so allows none.
+        smooth, jumps = ([np.nan_to_num(x) for x in samples] for samples in (smooth, jumps))
         self.bounds = {
             name: _TIMES_JIT * max(map(norm, [error, *smooth]))
             + _TIMES_THE_JUMPS * max(map(norm, jumps))
