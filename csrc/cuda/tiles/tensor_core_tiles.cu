@@ -20,15 +20,11 @@ constexpr MatrixShape kSquare = [] {
   shape.batch = 8;
   return shape;
 }();
-constexpr MatrixShape kTall = {.rows = 256,
-                               .columns = 64,
-                               .block_rows = 64,
-                               .block_columns = 64,
-                               .slices = 4,
-                               .rounds = 2,
-                               .resident = 2,
-                               .plain_loops = 4,
-                               .batch = 8};
+constexpr MatrixShape kTall = [] {
+  MatrixShape shape = kSquare;
+  shape.rows = 256, shape.columns = 64;
+  return shape;
+}();
 // Bytes with a zero point pass through registers, of which the tall shape leaves too few.
 constexpr MatrixShape kTallOfBytes = {.rows = 128,
                                       .columns = 64,

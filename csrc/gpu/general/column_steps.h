@@ -137,7 +137,9 @@ class QuadSteps {
   }
 
   const ColumnSteps& steps_;
-  Float4 bias_, scale_, second_scale_, shift_, divisor_, zero_point_, inverse_;
+  // Without a value here, nvcc keeps registers for these through the whole tile loop, which spills.
+  Float4 bias_ = {}, scale_ = {}, second_scale_ = {}, shift_ = {};
+  Float4 divisor_ = {}, zero_point_ = {}, inverse_ = {};
   bool moderate_ = true;  // Whether no divisor can make `quotient` overflow or underflow.
 };
 
