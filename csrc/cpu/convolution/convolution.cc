@@ -24,7 +24,8 @@ class Worker {
  public:
   Worker(const ConvolutionPlan& plan, const PackedWeights& given, const Images& images,
          const SplitOutput& output, const Threads& threads)
-      : takes_several_blocks_(plan.weight_blocks() * plan.teams > threads.count),
+      : takes_several_blocks_(
+            takes_several_blocks(threads.count, plan.teams, plan.weight_blocks())),
         plan_(plan),
         kernel_(plan.kernel),
         given_(given),
@@ -261,7 +262,7 @@ class Worker {
     }
   }
 
-  const bool takes_several_blocks_;  // Otherwise the next weight block is another thread's.
+  const bool takes_several_blocks_;
   const ConvolutionPlan& plan_;
   const Microkernel& kernel_;
   const PackedWeights& given_;

@@ -44,6 +44,11 @@ inline bool stays_cached(const Tuning& tuning, const Microkernel& kernel, Index 
   return double(bytes) <= tuning.weights_cache_share * double(cache_bytes());
 }
 
+// If a thread takes only one block of the columns, the next is another thread's to prefetch.
+inline bool takes_several_blocks(Index threads, Index teams, Index blocks) {
+  return blocks * teams > threads;
+}
+
 // A task is one piece of the rows by one block of the columns. Tasks go down a team's band, then
 // on to the next block, and then to the next team.
 struct TeamTask {

@@ -233,9 +233,8 @@ void multiply_packed(const MatmulPlan& plan, const PackedWeights& given, const O
   const bool sums_bias = bias_gradient.is_wanted() && passes_bias_factor(plan);
   const Index pieces = ceil_div(matrices.rows, shape.rows),
               blocks = ceil_div(matrices.columns, shape.columns);
-  // If a thread takes only one block, the next is another thread's.
-  const bool takes_several = blocks * shape.teams > threads.count;
-  const Index prefetching_rows = takes_several ? plan.tuning.prefetching_rows : 0;
+  const Index prefetching_rows =
+      takes_several_blocks(threads.count, shape.teams, blocks) ? plan.tuning.prefetching_rows : 0;
   run_tasks(threads, plan.tasks(shape), [&](TaskQueue& queue) {
     Worker worker(plan, given, split.target(), sums_bias ? &bias_gradient : nullptr);
     while (const auto index = queue.next(shape.fewest_to_join)) {
