@@ -7,8 +7,7 @@ derivatives of any order are those of our primitives, and never meet cuDNN's lim
 `folding` brings the arrays into cuDNN's four axes, and `passes` joins them.
 """
 
-from jax_xpu_dnn.backends.cudnn.determinism import compiling_with
 from jax_xpu_dnn.backends.cudnn.limits import obstacle, serves
 from jax_xpu_dnn.backends.cudnn.passes import evaluate
 
-__all__ = ["compiling_with", "evaluate", "obstacle", "serves"]
+__all__ = ["evaluate", "obstacle", "serves"]

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_xpu_dnn import compat
-from jax_xpu_dnn.backends.cudnn import determinism, masks
+from jax_xpu_dnn.backends import xla_options
+from jax_xpu_dnn.backends.cudnn import masks
 from jax_xpu_dnn.core.call import Call
 from jax_xpu_dnn.operations.attention import Arrays, Attention, AttentionBackward
 
@@ -21,6 +22,10 @@ _OLDEST_CARD, _OLDEST_CUDNN = (8, 0), 90800
 _SHORTEST = 64
 
 _LARGEST_GRID = 65535  # Examples and heads are each an axis of the kernels' grid.
+
+# cuDNN's backward kernel does not repeat bit for bit. Under these options XLA picks another, but in
+# jaxlib 0.11.2 only for the first of several equal calls, and the program fails as it starts.
+_DETERMINISM = ("xla_gpu_deterministic_ops", "xla_gpu_exclude_nondeterministic_ops")
 
 
 def serves(call: Call) -> bool:
@@ -75,7 +80,7 @@ def obstacle(call: Call, operands: Sequence[Any]) -> str | None:
     card = compat.cuda_card()
     if card is None or card.capability < _OLDEST_CARD or card.cudnn_version < _OLDEST_CUDNN:
         return "cuDNN's attention needs cuDNN 9.8, and a card of compute capability 8.0"
-    if determinism.is_requested():
+    if xla_options.values(*_DETERMINISM) & {"", "1", "true"}:
         return "XLA was asked for results that repeat, which cuDNN's attention does not give"
     if not compat.has_fused_attention():
         return "this version of JAX has changed its interface to cuDNN's attention"

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import os
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +11,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from jax_xpu_dnn.backends import xla_options
 from jax_xpu_dnn.backends.xla import generic, short_gelu
 from jax_xpu_dnn.core.call import Call
 from jax_xpu_dnn.operations.convolution import Convolution, Pass, channels_last
@@ -30,7 +29,7 @@ def _transposed(
 # Some of XLA's int8 kernels count each term twice. It picks one of those for shorter sums, and for
 # any sum if a flag stops it from comparing the results of the kernels that it tries.
 _SHORTEST_INT8_SUM = 64
-_UNCHECKED_KERNELS = re.compile(r"xla_gpu_autotune_level=[0-3]\b")
+_UNCHECKED_LEVELS = {"0", "1", "2", "3"}
 
 # XLA pads the channels of a convolution to a multiple of this, for the tensor cores.
 CUDNN_CHANNELS = 8
@@ -160,7 +159,7 @@ def _multiply(
     if not (lhs.dtype == rhs.dtype == np.int8 and sum_type == np.int32):
         return problem.sums(call, lhs, rhs, sum_type)
     depth = problem.depth(lhs.shape, rhs.shape)
-    is_checked = not _UNCHECKED_KERNELS.search(os.environ.get("XLA_FLAGS", ""))
+    is_checked = not xla_options.values("xla_gpu_autotune_level") & _UNCHECKED_LEVELS
     if is_checked and isinstance(depth, int) and depth >= _SHORTEST_INT8_SUM:
         return problem.in_lax(lhs, rhs, preferred_element_type=sum_type)
     return _in_float64(_multiply, call, lhs, rhs, sum_type)

@@ -16,7 +16,7 @@ from typing import Any
 import jax
 
 from jax_xpu_dnn import compat
-from jax_xpu_dnn.backends import cpu, cudnn
+from jax_xpu_dnn.backends import cpu, xla_options
 from jax_xpu_dnn.transform import outermost
 from jax_xpu_dnn.transform.calling import contents, nnx_state, placement
 from jax_xpu_dnn.transform.calling.arguments import Arguments, Parameter, Roles, Signature, Tree
@@ -237,7 +237,7 @@ class Program:
         except Exception as error:
             vars(error)[_FROM_TRACING] = True
             raise
-        with cudnn.compiling_with(self._options.others):
+        with xla_options.compiling_with(self._options.others):
             return structure.unflatten(run_rewritten(jaxpr, leaves, context))
 
     def _as_pytrees(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:

@@ -12,7 +12,7 @@ import jax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from jax_xpu_dnn import compat
-from jax_xpu_dnn.backends import cpu, cudnn
+from jax_xpu_dnn.backends import cpu, xla_options
 from jax_xpu_dnn.backends.selection import Target
 from jax_xpu_dnn.transform import outermost
 from jax_xpu_dnn.transform.calling import placement
@@ -111,7 +111,7 @@ class StandIn:
             self.is_large = True
             raise FoundLargeError
         graph = Graph.of(jaxpr)
-        with cudnn.compiling_with(self._options.others):
+        with xla_options.compiling_with(self._options.others):
             rewritten = run_passes(graph, Context(target.platform))
         for observer in OBSERVERS:
             observer(self.__name__, rewritten.eqns, target)
