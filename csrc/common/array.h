@@ -1,8 +1,7 @@
 // An operand or a result of a call.
 #pragma once
 
-#include <vector>
-
+#include "common/small_vector.h"
 #include "common/types.h"
 
 namespace xdnn {
@@ -11,11 +10,13 @@ namespace xdnn {
 // absent array, and it is as aligned as a device's buffers are. Nothing can be read there.
 inline Byte* placeholder_address() { return reinterpret_cast<Byte*>(256); }
 
+using Dimensions = SmallVector<Index, 6>;
+
 // A dense row-major array.
 struct Array {
   Byte* data = nullptr;
   DType type = DType::kF32;
-  std::vector<Index> shape;
+  Dimensions shape;
 
   int rank() const { return static_cast<int>(shape.size()); }
 

@@ -3,9 +3,7 @@
 // The result is seen as a matrix, whose row index runs over several of its axes.
 #pragma once
 
-#include <vector>
-
-#include "common/types.h"
+#include "common/array.h"
 
 namespace xdnn {
 
@@ -20,11 +18,13 @@ struct RowAxis {
   }
 };
 
+using RowAxes = SmallVector<RowAxis, 2>;
+
 // For rows that run over the axes [first, end) of `shape`, and an operand with `stride(axis)`.
 // Broadcast axes are left out and contiguous ones are merged. The innermost comes first.
 template <class Stride>
-std::vector<RowAxis> row_axes(const std::vector<Index>& shape, int first, int end, Stride stride) {
-  std::vector<RowAxis> axes;
+RowAxes row_axes(const Dimensions& shape, int first, int end, Stride stride) {
+  RowAxes axes;
   Index divisor = 1;
   for (int axis = end - 1; axis >= first; divisor *= shape[axis--]) {
     if (shape[axis] == 1 || stride(axis) == 0) continue;

@@ -73,7 +73,7 @@ Choice choose(const NormStatistics& problem) {
 
 // The problem at one index of its outer axes.
 Convolution slice(Convolution problem, Index index) {
-  const std::vector<Index> outer = problem.result.shape;
+  const Dimensions outer = problem.result.shape;
   const auto narrow = [&](Array& array) {
     Index rest = index, offset = 0;
     for (int axis = problem.outer_rank - 1; axis >= 0; rest /= outer[axis--])

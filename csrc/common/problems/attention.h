@@ -45,9 +45,9 @@ struct Attention : Problem {
   Index value_depth() const { return value.shape.back(); }
 
   // The sizes of the batch axes of an array that has a length and a depth.
-  std::vector<Index> batch_of(const Array& array) const {
-    std::vector<Index> sizes(array.shape.begin(), array.shape.end() - 1);
-    sizes.erase(sizes.begin() + length_axis);
+  Dimensions batch_of(const Array& array) const {
+    Dimensions sizes(array.shape.begin(), array.shape.end() - 1);
+    sizes.erase(sizes.begin() + length_axis, sizes.begin() + length_axis + 1);
     return sizes;
   }
 };

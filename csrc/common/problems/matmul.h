@@ -1,8 +1,6 @@
 // A product of arrays with labelled axes, as in einsum.
 #pragma once
 
-#include <vector>
-
 #include "common/problems/contraction.h"
 
 namespace xdnn {
@@ -14,9 +12,11 @@ struct MatmulAxis {
   int lhs = kAbsent, rhs = kAbsent, result = kAbsent;
 };
 
+using MatmulAxes = SmallVector<MatmulAxis, 6>;
+
 struct Matmul : Contraction {
   // The result's axes in order, then the summed ones.
-  std::vector<MatmulAxis> axes;
+  MatmulAxes axes;
 };
 
 }  // namespace xdnn

@@ -74,7 +74,7 @@ struct Plan {
   const AttentionKernels& kernels;
   const Index queries, keys, depth, value_depth;
   // The sizes of the batch axes, of which each counts either for the heads or for the members.
-  std::vector<Index> head_shape, member_shape;
+  Dimensions head_shape, member_shape;
   Index heads = 1, group = 1;
   Threads threads;
 

@@ -15,8 +15,7 @@ std::optional<Matmul> as_matmul(const Convolution& problem) {
   constexpr int kAbsent = MatmulAxis::kAbsent;
   const int last = problem.result.rank() - 1;
   Matmul product = {problem, {}};
-  std::vector<MatmulAxis>& axes = product.axes;
-  axes.reserve(2 * last + 1);
+  MatmulAxes& axes = product.axes;
   if (problem.pass == Pass::kWeights) {
     for (int i = 0; i < last - 1; ++i) axes.push_back({1, kAbsent, kAbsent, i});
     axes.push_back({problem.channels, last, kAbsent, last - 1});

@@ -54,6 +54,7 @@ void Regions::arrange(const Phase& phase, const Box& box, const Window& window, 
   const PhaseAxis &depth = phase.axes[0], &height = phase.axes[1], &width = phase.axes[2];
   // Runs need a distinct offset for each row. In a window without taps, all offsets are equal.
   const Index step = phase.taps() ? window.step(2) : 0;
+  starts.reserve(box.pixels()), result_rows.reserve(box.pixels());
   const auto add_region = [&](const Stretch& zs, const Stretch& ys, const Stretch& xs) {
     const Index first_run = Index(starts.size()), x = xs.outputs.first;
     for (Index image = box.images.first; image < box.images.end; ++image) {

@@ -29,7 +29,7 @@ Images::Images(const Convolution& problem, const Factor& factor)
               reinterpret_cast<const std::int32_t*>(factor.zero_point.data),
               0,
               factor.zero_point.stride(factor.rank() - 1)} {
-  std::vector<Index> shape = problem.result.shape;
+  Dimensions shape = problem.result.shape;
   shape[problem.outer_rank] = problem.batch;
   values_ = IndexMap(shape, problem.outer_rank + 1, factor);
   zeros_ = IndexMap(shape, problem.outer_rank + 1, factor.zero_point);

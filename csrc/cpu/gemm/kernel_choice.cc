@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <vector>
 
 #include "common/packed_layout.h"
 
@@ -23,8 +22,10 @@ Range zero_range(const Factor& factor) {
   return {*low + shift, *high + shift};
 }
 
+using Types = SmallVector<DType, 3>;
+
 // The operand types of A that give exact sums, the fastest first. f64 is the 64-bit accumulator.
-std::vector<DType> integer_types(const Contraction& problem, GemmShape shape, Range lhs,
+Types integer_types(const Contraction& problem, GemmShape shape, Range lhs,
                                  Range rhs) {
   const auto reach = [](Range zero) { return larger(zero.high, 255 - zero.low); };
   if (larger(reach(lhs), reach(rhs)) > INT16_MAX) return {DType::kF64};
@@ -43,7 +44,7 @@ std::vector<DType> integer_types(const Contraction& problem, GemmShape shape, Ra
   return {DType::kU8, DType::kI16};
 }
 
-std::vector<DType> operand_types(const Contraction& problem, GemmShape shape) {
+Types operand_types(const Contraction& problem, GemmShape shape) {
   const DType lhs = problem.lhs.type, rhs = problem.rhs.type;
   const Range lhs_zero = zero_range(problem.lhs);
   const Range rhs_zero = zero_range(problem.rhs);
@@ -97,7 +98,7 @@ const Microkernel* grouped_microkernel(const Isa& isa, const Convolution& proble
 }
 
 const Microkernel& choose_microkernel(const Isa& isa, const Contraction& problem, GemmShape shape) {
-  const std::vector<DType> types = operand_types(problem, shape);
+  const Types types = operand_types(problem, shape);
   const Form form = shape.depthwise ? Form::kDepthwise : Form::kOuter;
   const Microkernel* kernel = nullptr;
   for (auto type = types.begin(); !kernel; ++type)

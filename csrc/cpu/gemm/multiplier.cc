@@ -50,7 +50,7 @@ void Multiplier::cut_depth(const Panels& b, std::span<const Block> blocks) {
       if (starts) end = (k / length + 1) * length;
       const Index depth = smaller(rest.depth, end - k);
       cut_blocks_.push_back({rest.a, rest.b, depth});
-      if (starts) segments_.emplace_back(&cut_blocks_.back(), 0);
+      if (starts) segments_.push_back({&cut_blocks_.back(), std::size_t{0}});
       segments_.back() = {segments_.back().data(), segments_.back().size() + 1};
       rest = {rest.a + depth * size_of(kernel_.a_type), rest.b + b.offset(depth),
               rest.depth - depth};

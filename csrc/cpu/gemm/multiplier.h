@@ -93,7 +93,7 @@ class Multiplier {
   std::array<Upcoming, 2> upcoming_;
   PrefetchList next_tile_;
   std::vector<Block> cut_blocks_;
-  std::vector<std::span<const Block>> segments_;
+  SmallVector<std::span<const Block>, 4> segments_;
 };
 
 }  // namespace xdnn::cpu

@@ -46,6 +46,7 @@ Output::Output(const Routines& routines, const Problem& problem, int column_axis
   const Array &result = problem.result, &accumulator = problem.accumulator;
   std::size_t count = 0;
   for (const Step& step : problem.steps) count += step.operands.size() + 1;
+  steps_.reserve(problem.steps.size());
   maps_.reserve(count);
   operands_.reserve(count);
   for (const Step& step : problem.steps) {

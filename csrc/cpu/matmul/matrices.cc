@@ -43,23 +43,24 @@ Matrices::Axis Matrices::strided(const MatmulAxis& axis) const {
            stride(problem.result, axis.result)}};
 }
 
-void Matrices::append_outer(std::vector<Axis>& axes, const Axis& outer) {
+void Matrices::append_outer(Axes& axes, const Axis& outer) {
   if (axes.empty() || !axes.back().absorb(outer)) axes.push_back(outer);
 }
 
-Matrices::Axis Matrices::take_largest(std::vector<Axis>& axes) {
+Matrices::Axis Matrices::take_largest(Axes& axes) {
   if (axes.empty()) return {};
   const auto largest =
       std::max_element(axes.begin(), axes.end(), [](auto& a, auto& b) { return a.size < b.size; });
   const Axis axis = *largest;
-  axes.erase(largest);
+  axes.erase(largest, largest + 1);
   return axis;
 }
 
 // `axes` run from the innermost outward.
-Index Matrices::flatten(const std::vector<Axis>& axes, Offsets& offsets) {
-  std::vector<Index> shape;
-  for (auto axis = axes.rbegin(); axis != axes.rend(); ++axis) shape.push_back(axis->size);
+Index Matrices::flatten(const Axes& axes, Offsets& offsets) {
+  Dimensions shape;
+  for (const Axis& axis : axes) shape.push_back(axis.size);
+  std::ranges::reverse(shape);
   const int rank = int(shape.size());
   for (int role = 0; role < kRoles; ++role) {
     offsets[role] =
@@ -80,13 +81,13 @@ Matrices::Matrices(const Matmul& original)
 
   // Only one axis can be M. Any other that only A has becomes one of the fastest batch axes, so
   // that consecutive products share B.
-  std::vector<Axis> row_axes, batch_axes, summed_axes;
+  Axes row_axes, batch_axes, summed_axes;
   for (int i = column_axis - 1; i >= 0; --i) {
     append_outer(problem.axes[i].rhs == kAbsent ? row_axes : batch_axes, strided(problem.axes[i]));
   }
   row_ = take_largest(row_axes);
-  batch_axes.insert(batch_axes.begin(), row_axes.begin(), row_axes.end());
-  batches = flatten(batch_axes, batch_offsets_);
+  row_axes.append(batch_axes);
+  batches = flatten(row_axes, batch_offsets_);
 
   if (problem.lhs.elements() == 0) {
     depth_.size = 0;

@@ -40,12 +40,13 @@ class Matrices {
     bool absorb(const Axis& outer);
   };
 
+  using Axes = SmallVector<Axis, 2>;
   using Offsets = std::array<IndexMap, kRoles>;
 
   Axis strided(const MatmulAxis& axis) const;
-  static void append_outer(std::vector<Axis>& axes, const Axis& outer);
-  static Axis take_largest(std::vector<Axis>& axes);
-  static Index flatten(const std::vector<Axis>& axes, Offsets& offsets);
+  static void append_outer(Axes& axes, const Axis& outer);
+  static Axis take_largest(Axes& axes);
+  static Index flatten(const Axes& axes, Offsets& offsets);
   Matrix operand(Role role, Index batch, Index slice, const Axis& row, const Axis& column) const;
 
   Axis row_, depth_, column_;

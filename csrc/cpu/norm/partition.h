@@ -39,7 +39,7 @@ class NormPartition {
     int axis = problem.first_axis();
     for (; axis > 0 && scale.shape[axis - 1] == x.shape[axis - 1]; --axis)
       period_ *= x.shape[axis - 1];
-    std::vector<Index> repeated(axis);
+    Dimensions repeated(axis);
     for (int i = 0; i < axis; ++i) repeated[i] = scale.shape[i] == 1 ? x.shape[i] : 1;
     for (int i = axis; i > 0 && scale.shape[i - 1] == 1; --i) run_ *= x.shape[i - 1];
     const auto row_stride = [&](int i) { return x.stride(i) / columns; };

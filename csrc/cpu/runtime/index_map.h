@@ -1,8 +1,6 @@
 // Flat indices that run over several axes: their offsets, and their digits.
 #pragma once
 
-#include <vector>
-
 #include "common/array.h"
 #include "common/step_operand.h"
 
@@ -14,11 +12,11 @@ class IndexMap {
 
   // Over the axes [first, end) of `shape`; `stride(axis)` gives their strides.
   template <class Stride>
-  IndexMap(const std::vector<Index>& shape, int first, int end, Stride stride)
+  IndexMap(const Dimensions& shape, int first, int end, Stride stride)
       : axes_(row_axes(shape, first, end, stride)) {}
 
   // For an array that broadcasts along the first `end` axes of `shape`.
-  IndexMap(const std::vector<Index>& shape, int end, const Array& array)
+  IndexMap(const Dimensions& shape, int end, const Array& array)
       : IndexMap(shape, 0, end, [&](int axis) { return array.stride(axis); }) {}
 
   Index operator()(Index index) const { return view(nullptr, DType::kF32, 0).row_offset(index); }
@@ -26,12 +24,13 @@ class IndexMap {
   // Whether the offset is a multiple of the index.
   bool is_linear() const { return axes_.empty() || (axes_[0].divisor == 1 && axes_[0].size == 0); }
 
+  // It points into this map, which must then stay where it is.
   StepOperand view(const Byte* data, DType type, Index column_stride) const {
     return {data, axes_.data(), column_stride, int(axes_.size()), type};
   }
 
  private:
-  std::vector<RowAxis> axes_;
+  RowAxes axes_;
 };
 
 struct Interval {

@@ -7,8 +7,6 @@
 namespace xdnn {
 namespace {
 
-using Shape = std::vector<Index>;
-
 constexpr std::pair<const char*, Array Attention::*> kOptionalInputs[] = {
     {"bias", &Attention::bias},
     {"mask", &Attention::mask},
@@ -18,13 +16,13 @@ constexpr std::pair<const char*, Array Attention::*> kOptionalInputs[] = {
 
 bool has_floats(const Array& array) { return is_float(array.type) && array.type != DType::kF64; }
 
-bool fits(const Shape& shape, const Shape& full) {
+bool fits(const Dimensions& shape, const Dimensions& full) {
   return std::ranges::equal(shape, full,
                             [](Index size, Index to) { return size == 1 || size == to; });
 }
 
-Shape with_depth(const Array& array, Index depth) {
-  Shape shape = array.shape;
+Dimensions with_depth(const Array& array, Index depth) {
+  Dimensions shape = array.shape;
   shape.back() = depth;
   return shape;
 }
@@ -58,9 +56,9 @@ void check_factors(const Attention& problem) {
 }
 
 void check_optional(const Attention& problem, const Call& call) {
-  const Shape batch = problem.batch_of(problem.query);
-  Shape scores = batch;
-  scores.insert(scores.end(), {problem.queries(), problem.keys()});
+  const Dimensions batch = problem.batch_of(problem.query);
+  Dimensions scores = batch;
+  scores.append({problem.queries(), problem.keys()});
   for (const auto& [name, member] : kOptionalInputs) {
     if (!call.attribute<bool>(name)) continue;
     const Array& array = problem.*member;
@@ -144,11 +142,11 @@ Attention AttentionBackward::decode(Call& call) {
           "dquery must have the query's shape, and dkey and dvalue be like the key and the value");
   if (!has_dbias) return problem;
   problem.dbias = std::move(call.results[3]);
-  const Shape& shape = problem.dbias.shape;
+  const Dimensions& shape = problem.dbias.shape;
   require(problem.dbias.type == DType::kF32 && shape == problem.bias.shape,
           "dbias must be float32, and have the shape of the bias");
   require((shape.end()[-2] != 1 && shape.back() != 1) ||
-              Shape(shape.begin(), shape.end() - 2) == problem.batch_of(problem.query),
+              Dimensions(shape.begin(), shape.end() - 2) == problem.batch_of(problem.query),
           "a dbias of one query or one key must have all of the batch");
   return problem;
 }

@@ -18,7 +18,7 @@ NormActivation::Kind activation_kind(std::string_view name) {
 
 // An f32 array [*examples, size].
 Array take_per_example(const ChannelNorm& problem, Array& array, Index size) {
-  std::vector<Index> shape(problem.x.shape.begin(), problem.x.shape.begin() + problem.example_axes);
+  Dimensions shape(problem.x.shape.begin(), problem.x.shape.begin() + problem.example_axes);
   shape.push_back(size);
   require(array.type == DType::kF32 && array.shape == shape,
           "the statistics and the parameters' gradients must be float32, with the example axes of "

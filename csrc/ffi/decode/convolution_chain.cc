@@ -19,7 +19,7 @@ Call layer_call(const Call& chain, std::size_t index, Array x, std::span<Array> 
           "a layer needs a spatial axis, and a result_shape of positive sizes");
   require(type >= 0 && type <= std::int64_t(DType::kU8), "result_type must be a factor's type");
   call.results = {{placeholder_address(), DType(type), {x.shape[0]}}};
-  call.results[0].shape.insert(call.results[0].shape.end(), shape.begin(), shape.end());
+  call.results[0].shape.append({shape.begin(), shape.end()});
   call.operands.push_back(std::move(x));
   std::ranges::move(others, std::back_inserter(call.operands));
   return call;

@@ -80,7 +80,7 @@ Array take_packed_weights(Call& call) {
   if (call.attribute<bool>("zero_points")) {
     require(call.operands.size() >= 3, "operands are missing");
     call.operands.insert(call.operands.begin() + 3,
-                         {nullptr, DType::kI32, std::vector<Index>(shape.size(), 1)});
+                         {nullptr, DType::kI32, Dimensions(shape.size(), 1)});
   }
   return words;
 }

@@ -19,7 +19,7 @@ void take_x(WeightProduct& problem, Array& x, int batch_axes) {
 }
 
 // The sizes after the batch axes, of which the array must have `count`.
-std::vector<Index> own_sizes(const WeightProduct& problem, const Array& array, int count) {
+Dimensions own_sizes(const WeightProduct& problem, const Array& array, int count) {
   require(array.rank() == problem.batch_axes + count, "an array of the weights has the wrong rank");
   for (int axis = 0; axis < problem.batch_axes; ++axis) {
     require(array.shape[axis] == 1 || array.shape[axis] == problem.result.shape[axis],
@@ -96,10 +96,10 @@ QuantizingMatmul QuantizingProduct::decode(Call& call) {
   const Index panels = ceil_div(problem.columns(), kCellColumns);
   const Index groups = ceil_div(problem.depth(), kGroupSize);
   require(layers > 0 && (lines == 4 || lines == 8) &&
-              values == std::vector<Index>{layers, panels, groups, lines, 4 * kCellColumns},
+              values == Dimensions{layers, panels, groups, lines, 4 * kCellColumns},
           "the values must be a stack of matrices, in cells of 4 or 8 lines");
   require(own_sizes(problem, problem.scales, 4) ==
-              std::vector<Index>{layers, panels, groups, kCellColumns},
+              Dimensions{layers, panels, groups, kCellColumns},
           "there must be a scale for each column of each cell");
   return problem;
 }

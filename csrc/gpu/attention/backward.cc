@@ -164,7 +164,7 @@ struct ForBias : Gradients {
 };
 
 void sum_dbias(const Attention& problem, Gradients gradients, Stream& stream) {
-  const std::vector<Index>& shape = problem.dbias.shape;
+  const Dimensions& shape = problem.dbias.shape;
   BatchAxes axes = batch_axes(problem, shape, false);
   Index matrices = 1, sharers = 1;
   for (const BatchMap::Axis& axis : axes) matrices *= axis.size;

@@ -25,7 +25,7 @@ inline Index vector_stride(const Array& array, int axis) {
 }
 
 // Those batch axes on which `sizes` has 1, or else the others.
-inline BatchAxes batch_axes(const Attention& p, const std::vector<Index>& sizes, bool ones) {
+inline BatchAxes batch_axes(const Attention& p, const Dimensions& sizes, bool ones) {
   BatchAxes axes;
   for (int i = 0; i + 2 < p.query.rank(); ++i) {
     const int axis = i + (i >= p.length_axis);

@@ -15,7 +15,7 @@ namespace {
 // An operand that is still to be placed in the program.
 struct OperandLayout {
   const Array* array;
-  std::vector<RowAxis> axes;
+  RowAxes axes;
   Index column_stride;
 };
 

@@ -250,7 +250,7 @@ struct Differentiate : Channels {
 };
 
 Channels channels_of(const ChannelNorm& problem, Stream& stream) {
-  const std::vector<Index>& shape = problem.x.shape;
+  const Dimensions& shape = problem.x.shape;
   std::vector<OffsetMap<1>::Axis> examples;
   for (int axis = 0; axis < problem.example_axes; ++axis)
     examples.push_back({shape[axis], {problem.scale.stride(axis)}});

@@ -108,8 +108,8 @@ struct AlongRows : FewRows {
 };
 
 // The batch axes on which any array of the weights varies, with 1 for the others.
-std::vector<Index> own_batch(const DequantizingMatmul& problem) {
-  std::vector<Index> sizes(problem.batch_axes, 1);
+Dimensions own_batch(const DequantizingMatmul& problem) {
+  Dimensions sizes(problem.batch_axes, 1);
   for (const Array* array : {&problem.values, &problem.scale, &problem.zero_point}) {
     for (int i = 0; array->data && i < problem.batch_axes; ++i)
       sizes[i] = larger(sizes[i], array->shape[i]);
@@ -152,7 +152,7 @@ Matmul dequantize(const DequantizingMatmul& problem, Stream& stream) {
 
   // The matrices have only the batch axes that they do not share.
   constexpr int kAbsent = MatmulAxis::kAbsent;
-  const std::vector<Index> batch = own_batch(problem);
+  const Dimensions batch = own_batch(problem);
   Array& matrices = product.rhs;
   const int last = problem.x.rank() - 1;
   for (int axis = 0; axis < last; ++axis) {
@@ -164,7 +164,7 @@ Matmul dequantize(const DequantizingMatmul& problem, Stream& stream) {
   product.axes.push_back({problem.depth(), last, matrices.rank() + problem.transposed, kAbsent});
 
   const Weights weights(problem, batch, stream);
-  matrices.shape.insert(matrices.shape.end(), {weights.rows, weights.columns});
+  matrices.shape.append({weights.rows, weights.columns});
   matrices.data = stream.workspace<Byte>(matrices.bytes());
   const Index quads = ceil_div(weights.columns, 4);
   const Index threads = weights.matrices.count() * weights.rows * quads;

@@ -49,7 +49,7 @@ class Weights {
   using Matrices = OffsetMap<3>;
 
   // The matrices at each position on batch axes of these sizes.
-  Weights(const DequantizingMatmul& problem, const std::vector<Index>& batch, Stream& stream)
+  Weights(const DequantizingMatmul& problem, const Dimensions& batch, Stream& stream)
       : matrices(batch_axes(problem, batch), stream),
         rows(problem.stored_rows()),
         columns(problem.stored_columns()),
@@ -82,7 +82,7 @@ class Weights {
   enum class Packing { kBytes, kNeighbours, kRowRuns, kColumnRuns };
 
   static std::vector<Matrices::Axis> batch_axes(const DequantizingMatmul& p,
-                                                const std::vector<Index>& sizes) {
+                                                const Dimensions& sizes) {
     std::vector<Matrices::Axis> axes;
     for (int i = 0; i < p.batch_axes; ++i)
       axes.push_back({sizes[i], {p.values.stride(i), p.scale.stride(i), p.zero_point.stride(i)}});

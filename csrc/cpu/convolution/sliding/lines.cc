@@ -71,7 +71,9 @@ Index Plan::boxes_in_image() const {
 
 Box Plan::box(Index index, Index block_index) const {
   Digits digits(index), block_digits(block_index);
-  const Interval rows = take_block(digits, height.phases[0].result_size, box_rows);
+  // Even shares, since a small image has only one or two boxes for each thread.
+  const Index all_rows = height.phases[0].result_size, down = ceil_div(all_rows, box_rows);
+  const Interval rows = share({0, all_rows}, digits.take(down), down);
   const Interval pixels = take_block(digits, width.phases[0].result_size, box_pixels);
   return {digits.rest(), rows, pixels, take_block(block_digits, channels, block)};
 }

@@ -32,7 +32,7 @@ class Axis {
   Interval reach(Interval results) const;
   Interval without_padding(Interval positions) const;
 
-  std::vector<PhaseAxis> phases;
+  SmallVector<PhaseAxis, 2> phases;
 };
 
 // Only the width of a block of channels depends on the threads, and it changes the order of no sum.
@@ -83,7 +83,7 @@ class Lines {
   const bool in_place_;
   const Index length_;  // The pointers of a line.
   std::vector<const Byte*> pointers_;
-  std::vector<Index> held_;  // The row in each slot.
+  SmallVector<Index, 7> held_;  // The row in each slot.
   Scratch memory_;
   const Byte* zeros_;
   Rows copies_;

@@ -156,8 +156,9 @@ class Worker {
   Rows taps_;  // The weights, or the sums of their gradient.
   Rows copy_;  // A line of sums or of y, where the kernel cannot use the array itself.
   const Byte* held_weights_ = nullptr;
-  std::vector<const Byte* const*> inputs_;
-  std::vector<Byte*> tap_rows_, outputs_;
+  SmallVector<const Byte* const*, 7> inputs_;
+  SmallVector<Byte*, 7> tap_rows_;
+  std::vector<Byte*> outputs_;
   std::vector<Index> result_rows_;
   PrefetchList prefetches_;
 };
