@@ -31,7 +31,8 @@ inline std::vector<Array> placeholder_arrays(const ArrayTypes& types) {
     require(type != std::end(kTypeNames), "a buffer has an unsupported type");
     require(std::ranges::none_of(shape, [](Index size) { return size < 0; }),
             "an array has a negative size");
-    arrays.push_back({placeholder_address(), DType(type - kTypeNames), {shape.begin(), shape.end()}});
+    arrays.push_back(
+        {placeholder_address(), DType(type - kTypeNames), {shape.begin(), shape.end()}});
   }
   return arrays;
 }

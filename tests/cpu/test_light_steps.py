@@ -37,3 +37,30 @@ def test_every_kernel_with_special_values(activation):
     with np.errstate(all="ignore"):
         expected = jax.tree.map(oracle.ELTWISE[activation], before)
     Backend("native").check(layers, (xs, ws, image, residual), expected)
+
+
+@pytest.mark.parametrize("ending", ["nothing", "residual", "relu", "relu6"])
+def test_short_sums_with_even_and_odd_counts_of_vectors(ending):
+    """Small integers make every sum exact. 23 rows need tiles of six rows and of five."""
+    shapes = [(8, 16), (24, 24), (16, 72), (192, 40), (200, 24), (20, 32), (32, 8), (8, 30)]
+    xs = [np.round(random((23, depth))) for depth, _ in shapes]
+    ws = [np.round(random(shape, seed=1)) for shape in shapes]
+    biases = [np.round(random((columns,), seed=2)) for _, columns in shapes]
+    residuals = [np.round(random((23, columns), seed=3)) for _, columns in shapes]
+    for bias in biases:
+        bias[[0, 3, -1]] = np.nan, -np.inf, np.inf
+
+    def layer(x, w, bias, residual):
+        steps = {"nothing": [], "residual": [xdnn.Binary("add", residual)]}.get(ending, [ending])
+        return xdnn.matmul(x, w, bias, post_ops=steps)
+
+    def expected(x, w, bias, residual):
+        y = x.astype(float) @ w + bias + (ending == "residual") * residual
+        return oracle.ELTWISE[ending](y) if "relu" in ending else y
+
+    operands = xs, ws, biases, residuals
+    Backend("native").check(
+        lambda *operands: jax.tree.map(layer, *operands),
+        operands,
+        jax.tree.map(expected, *operands),
+    )

@@ -25,8 +25,7 @@ Range zero_range(const Factor& factor) {
 using Types = SmallVector<DType, 3>;
 
 // The operand types of A that give exact sums, the fastest first. f64 is the 64-bit accumulator.
-Types integer_types(const Contraction& problem, GemmShape shape, Range lhs,
-                                 Range rhs) {
+Types integer_types(const Contraction& problem, GemmShape shape, Range lhs, Range rhs) {
   const auto reach = [](Range zero) { return larger(zero.high, 255 - zero.low); };
   if (larger(reach(lhs), reach(rhs)) > INT16_MAX) return {DType::kF64};
   const double largest_sum = double(shape.terms) * double(reach(lhs) * reach(rhs));

@@ -98,8 +98,7 @@ QuantizingMatmul QuantizingProduct::decode(Call& call) {
   require(layers > 0 && (lines == 4 || lines == 8) &&
               values == Dimensions{layers, panels, groups, lines, 4 * kCellColumns},
           "the values must be a stack of matrices, in cells of 4 or 8 lines");
-  require(own_sizes(problem, problem.scales, 4) ==
-              Dimensions{layers, panels, groups, kCellColumns},
+  require(own_sizes(problem, problem.scales, 4) == Dimensions{layers, panels, groups, kCellColumns},
           "there must be a scale for each column of each cell");
   return problem;
 }

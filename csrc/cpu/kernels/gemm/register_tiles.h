@@ -5,6 +5,7 @@
 
 #include "cpu/kernels/epilogue/light_steps.h"
 #include "cpu/kernels/gemm/prefetcher.h"
+#include "cpu/kernels/gemm/short_sums.h"
 
 namespace xdnn::cpu {
 namespace {
@@ -188,6 +189,10 @@ void outer_tile(const Tile& tile) {
     constexpr int kShortest = MaxRows - (Arithmetic::kA == DType::kF32);
     constexpr int kUnrolled =
         kRows >= kShortest && kVectorBytes > 16 && Arithmetic::kA != DType::kF64 ? 4 : 1;
+    if constexpr (std::is_same_v<Arithmetic, F32Arithmetic> && kUnrolled > 1 &&
+                  MaxWidth == short_sums::kPanelVectors && kRegisters == 16) {
+      if (short_sums::suits(tile)) return short_sums::run<kRows>(tile);
+    }
     const Index vectors = ceil_div(tile.columns, kLanes<typename Arithmetic::Sum>);
     const Byte* panel = tile.b;
     Prefetcher prefetcher(tile, ceil_div(vectors, MaxWidth), kPrefetchPeriod * Arithmetic::kPack);
