@@ -36,6 +36,8 @@ class SmallVector {
   const T* begin() const { return data(); }
   T* end() { return data() + size(); }
   const T* end() const { return data() + size(); }
+  auto rbegin() const { return std::reverse_iterator(end()); }
+  auto rend() const { return std::reverse_iterator(begin()); }
   T& operator[](std::size_t i) { return data()[i]; }
   const T& operator[](std::size_t i) const { return data()[i]; }
   T& back() { return end()[-1]; }

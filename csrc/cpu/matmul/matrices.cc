@@ -59,8 +59,7 @@ Matrices::Axis Matrices::take_largest(Axes& axes) {
 // `axes` run from the innermost outward.
 Index Matrices::flatten(const Axes& axes, Offsets& offsets) {
   Dimensions shape;
-  for (const Axis& axis : axes) shape.push_back(axis.size);
-  std::ranges::reverse(shape);
+  for (auto axis = axes.rbegin(); axis != axes.rend(); ++axis) shape.push_back(axis->size);
   const int rank = int(shape.size());
   for (int role = 0; role < kRoles; ++role) {
     offsets[role] =
