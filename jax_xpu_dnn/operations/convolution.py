@@ -171,10 +171,13 @@ class Convolution(Contraction):
 
     def scale_for_result(self, side: int, factor: Factor, result: Shape) -> jax.Array:
         scale, per_group = jnp.asarray(factor.scale), result[-1] // self.groups
-        if side == 0:  # It has an entry for each group, or one for all.
-            return scale if factor.block[-1] is None else jnp.repeat(scale, per_group, -1)
-        if self.kind is Pass.FORWARD or scale.shape[-2:] == (1, 1):
+        fits_weights = self.kind is Pass.FORWARD or scale.shape[-2:] == (1, 1)
+        if fits_weights if side else factor.block[-1] is None:
             return scale
+        # A gradient adds up over the copies, and must round only once.
+        scale = scale.astype(jnp.promote_types(scale.dtype, jnp.float32))
+        if side == 0:  # It has an entry for each group.
+            return jnp.repeat(scale, per_group, -1)
         # A deconvolution's weights hold the output channel as `[channel in group, group]`.
         scale = jnp.broadcast_to(scale, (*scale.shape[:-2], per_group, self.groups))
         return scale.swapaxes(-1, -2).reshape(*scale.shape[:-2], 1, result[-1])

@@ -91,10 +91,12 @@ def _to_keep(call: Call, primals: Sequence[jax.Array], links: Sequence[_Link]) -
     # f16 would overflow, and a kink could change sides.
     first = rest[0].step
     is_smooth = first.is_smooth_activation and not first.is_gradient and not rest[0].varies
+    # A quantized factor's scale is no gate: its gradient is a long sum that mostly cancels.
+    is_gate = first.name == "mul" and not (call.is_quantized and curved == 0)
     is_narrow = (
         (call.uncast_dtype or call.out_dtype) == jnp.bfloat16
         and (primals[0].dtype == jnp.bfloat16 or call.rounds_factors)
-        and (is_smooth or first.name == "mul")
+        and (is_smooth or is_gate)
         and all(link.is_affine or link.step.name == "mul" for link in rest[1:])
     )
     return Kept(curved, np.dtype(jnp.bfloat16) if is_narrow else real_type)

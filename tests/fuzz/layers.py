@@ -218,13 +218,32 @@ class Layer:
         is_narrow = self.types[A] == self.dtype == BF16 and link.name in (*chains.SMOOTH, "mul")
         return v.widened(unit(BF16) * (abs(v.value) + v.radius)) if is_narrow else v
 
+    @property
+    def _first_operand(self):
+        link = self._chain[0] if self._chain else None
+        return link.operands[0] if link and link.name == "add" else None
+
+    def _last_varied(self, names):
+        return next((x for x in self.factors[::-1] if x.real_part in names), None)
+
+    def _joins_bias(self, names):
+        """As in a Flax layer, the bias is then differentiated with the sums, in their type."""
+        bias = self._first_operand
+        is_float_layer = not any(factor.scale for factor in self.factors)
+        return is_float_layer and bias and bias.real_part in names and self._last_varied(names)
+
     def tangent(self, arrays, dots):
         slope, slopes = self._slopes(arrays, dots)
-        total = Estimate(np.zeros(self.shape))
+        total, bias = Estimate(np.zeros(self.shape)), Estimate(0.0)
+        if self._joins_bias(dots):
+            del slopes[self._first_operand]
+            bias = self._first_operand.real(arrays, dots[self._first_operand.real_part])
         for side, factor in enumerate(self.factors):
             if factor.real_part in dots:
                 dot, other = factor.real(arrays, dots[factor.real_part]), self.factors[1 - side]
                 term = self._contract(side, dot, 1 - side, other.real(arrays).value)
+                if self._joins_bias(dots) and factor is self._last_varied(dots):
+                    term = (term + bias).rounded(self.real_type)
                 total = (total + self._stored(term)).rounded(self.real_type)
         total = (slope * self._stored(total)).rounded(self.real_type)
         for operand, slope in slopes.items():
@@ -240,6 +259,8 @@ class Layer:
         slope, slopes = self._slopes(arrays, names)
         cotangent = Estimate(cotangent)
         found = {operand: cotangent * slope for operand, slope in slopes.items()}
+        if self._joins_bias(names):
+            found[self._first_operand] = self._stored(cotangent * slope)
         for side, factor in enumerate(self.factors):
             if factor.real_part in names:
                 other = self.factors[1 - side].real(arrays).value

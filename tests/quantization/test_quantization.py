@@ -246,3 +246,31 @@ def test_the_gradient_of_a_block_scale_rounds_once(backend):
 
     terms = oracle.real(a) @ oracle.real(values) * cotangent
     backend.check(gradient, (np.ones((1, 8), BF16),), terms.reshape(9, 8, 8).sum((0, 2))[None])
+
+
+def test_the_gradient_of_a_scale_for_each_group_rounds_once(backend):
+    values, w, cotangent = random((3, 9, 8), I8), random((1, 4, 96)), random((3, 9, 96), seed=1)
+
+    def gradient(scale):
+        def layer(scale):
+            return xdnn.convolution(xdnn.Quantized(values, scale), w, groups=2)
+
+        return jax.vjp(layer, scale)[1](cotangent)[0]
+
+    by_group = oracle.real(values).reshape(27, 2, 4), w.reshape(4, 2, 48)
+    expected = np.einsum("mgc,cgn,mgn->g", *by_group, cotangent.reshape(27, 2, 48))
+    backend.check(gradient, (np.ones((1, 1, 2), BF16),), expected[None, None])
+
+
+def test_the_gradient_of_a_scale_reads_unrounded_sums_in_a_bf16_layer(backend):
+    a, values, cotangent = (
+        random((9, 50), BF16),
+        random((50, 16), I8),
+        random((9, 16), BF16, seed=1),
+    )
+
+    def gradient(scale):
+        return jax.vjp(lambda s: xdnn.matmul(a, xdnn.Quantized(values, s)), scale)[1](cotangent)[0]
+
+    terms = oracle.real(a) @ oracle.real(values) * oracle.real(cotangent)
+    backend.check(gradient, (np.ones((1, 16), np.float32),), terms.sum(0)[None])
