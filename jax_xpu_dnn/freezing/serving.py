@@ -16,7 +16,7 @@ from jax_xpu_dnn.transform.memory.sizes import Estimate
 
 # An argument adds a few microseconds to each call. So the smallest weights, up to this many bytes
 # in all, are constants instead, of which each program has its own copy.
-_CONSTANT_BYTES = 2 << 20
+_CONSTANT_BYTES = 8 << 20
 
 
 def _smallest(arrays: Sequence[jax.Array]) -> set[int]:
