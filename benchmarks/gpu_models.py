@@ -3,11 +3,15 @@
 Compiling takes minutes, so all programs compile together, and then take turns. JAX's do so on
 threads of one process, in which XLA times one candidate kernel at a time. PyTorch compiles in
 Python, so it has a process for each network.
+
+One table waits for every step, and so includes the time that the host takes to start it. The other
+queues steps as a training loop does, which hides that time wherever the GPU takes longer.
 """
 
 import concurrent.futures
 import contextlib
 import functools
+import itertools
 import multiprocessing
 import os
 
@@ -35,15 +39,30 @@ def _prepare_torch(*which):
     _torch_step(*which)
 
 
-def _torch_turn(*which, seconds):
+def _turn(step, wait, queued, seconds):
+    """Results are dropped at once, so they keep their addresses, as donated arrays would."""
+
+    def run():
+        for _ in range(queued - 1):
+            step()
+        wait(step())
+
+    return [time / queued for time in timing.turn(run, seconds)]
+
+
+def _torch_turn(which, queued, seconds):
     """The first call takes the memory that the last one leaves to the other processes."""
-    times = timing.turn(_torch_step(*which), seconds)
+    times = _turn(_torch_step(*which), lambda loss: loss.item(), queued, seconds)
     common.torch().cuda.empty_cache()
     return times
 
 
-def _turn_in(process, which, seconds):
-    return process.submit(_torch_turn, *which, seconds=seconds).result()
+def _turn_in(process, *arguments):
+    return process.submit(_torch_turn, *arguments).result()
+
+
+def _wait_for_loss(results):
+    results[0][0].block_until_ready()
 
 
 def compiled(dtype, options, contenders):
@@ -79,8 +98,11 @@ def _rows_of_type(dtype, options):
             for who, run in runs.items():
                 tolerance = common.tolerance(common.DTYPES[dtype])
                 common.check_agreement(f"{name}'s loss", losses["ours"], losses[who], tolerance)
-                turns[name][who] = functools.partial(timing.turn, run)
-            yield dtype, name, timing.take_turns(turns[name], options.seconds)
+                turns[name][who] = functools.partial(_turn, run, _wait_for_loss)
+        for queued, name in itertools.product(options.queued, options.networks):
+            bound = {who: functools.partial(turn, queued) for who, turn in turns[name].items()}
+            title = f"{dtype}, waiting after every {queued} steps" if queued > 1 else dtype
+            yield title, name, timing.take_turns(bound, options.seconds)
 
 
 def _profile(options):
@@ -96,6 +118,13 @@ def main():
     parser.set_defaults(dtypes=["bf16"], rivals=_PEERS, batch=64, seconds=1)
     parser.add_argument(
         "--profile", choices=_WRAPPERS, help="print the time of each GPU kernel instead"
+    )
+    parser.add_argument(
+        "--queued",
+        type=int,
+        nargs="+",
+        default=[1, 10],
+        help="steps for each wait; a table for each",
     )
     options = parser.parse_args()
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch needs memory too.

@@ -35,7 +35,10 @@ def _as_cuda_graph(run):
 
 
 def gradient_step(name, batch, dtype=torch.float32, *, compiled=False, graphed=False, device="cpu"):
-    """A function that does what `zoo.gradient_step`'s does, channels-last and under autocast."""
+    """A function that does what `zoo.gradient_step`'s does, channels-last and under autocast.
+
+    It returns the loss, without waiting for a GPU.
+    """
     torch.manual_seed(0)
     model = MODELS[name]().to(device).train()
     x = torch.from_numpy(zoo.NETWORKS[name].inputs(batch)).to(device)
@@ -51,8 +54,7 @@ def gradient_step(name, batch, dtype=torch.float32, *, compiled=False, graphed=F
         loss.backward()
         return loss.detach()
 
-    run = _as_cuda_graph(differentiate) if graphed else differentiate
-    return lambda: run().item()
+    return _as_cuda_graph(differentiate) if graphed else differentiate
 
 
 def inference(name, batch=1):
