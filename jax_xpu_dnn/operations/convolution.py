@@ -171,8 +171,9 @@ class Convolution(Contraction):
 
     def scale_for_result(self, side: int, factor: Factor, result: Shape) -> jax.Array:
         scale, per_group = jnp.asarray(factor.scale), result[-1] // self.groups
-        fits_weights = self.kind is Pass.FORWARD or scale.shape[-2:] == (1, 1)
-        if fits_weights if side else factor.block[-1] is None:
+        if side == 0 and factor.block[-1] is None:
+            return scale
+        if side == 1 and (self.kind is Pass.FORWARD or scale.shape[-2:] == (1, 1)):
             return scale
         # A gradient adds up over the copies, and must round only once.
         scale = scale.astype(jnp.promote_types(scale.dtype, jnp.float32))
