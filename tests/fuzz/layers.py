@@ -243,7 +243,9 @@ class Layer:
                 dot, other = factor.real(arrays, dots[factor.real_part]), self.factors[1 - side]
                 term = self._contract(side, dot, 1 - side, other.real(arrays).value)
                 if self._joins_bias(dots) and factor is self._last_varied(dots):
-                    term = (term + bias).rounded(self.real_type)
+                    # With mapped weights the term is rounded alone, and may be the larger.
+                    excess = np.maximum(abs(term.value) - abs(term.value + bias.value), 0)
+                    term = (term + bias).rounded(self.real_type).widened(unit(self.dtype) * excess)
                 total = (total + self._stored(term)).rounded(self.real_type)
         total = (slope * self._stored(total)).rounded(self.real_type)
         for operand, slope in slopes.items():
