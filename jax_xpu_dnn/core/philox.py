@@ -12,6 +12,8 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from jax_xpu_dnn.core.storing import stored
+
 _MULTIPLIERS = (np.uint32(0xD2511F53), np.uint32(0xCD9E8D57))
 _KEY_STEPS = (np.uint32(0x9E3779B9), np.uint32(0xBB67AE85))
 _WORD = 2**32
@@ -87,15 +89,6 @@ def _kept_bits(
     return jnp.broadcast_to(jnp.where(rate < 1, bits, 0), shape), low & 3
 
 
-def _stored(bits: jax.Array) -> jax.Array:
-    """Small integers, unchanged, but computed once however often they are read.
-
-    XLA repeats cheap operations in each reader and never a square root. `optimization_barrier`
-    does not stop it on jax 0.10.
-    """
-    return jnp.round(jnp.sqrt((bits * bits).astype(jnp.float32))).astype(jnp.uint32)
-
-
 def keep_mask(
     shape: Sequence[int],
     strides: Sequence[int],
@@ -119,4 +112,4 @@ def keep_mask(
     quarter[axis], steps[axis] = shape[axis] // 4, 4
     bits, _ = _kept_bits(quarter, steps, rate, key, offset)
     place = lax.broadcasted_iota(jnp.uint32, tuple(shape), axis % len(shape)) & 3
-    return (jnp.repeat(_stored(bits), 4, axis) >> place) & 1 == 1
+    return (jnp.repeat(stored(bits), 4, axis) >> place) & 1 == 1

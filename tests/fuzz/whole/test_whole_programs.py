@@ -19,6 +19,14 @@ def test_seeded_programs(seed, name):
 
 
 @pytest.mark.slow
+def test_overlapping_windows_agree_on_near_ties():
+    """This program pools rows that differ in their last bits, after a norm that XLA repeats."""
+    outcome = checks.SUITE.check([362], Backend("native"))
+    assert outcome.counts["blocks", "extreme_pool"]
+    assert not outcome.failures, "\n".join(outcome.failures)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("seed", "name"), [(0, "native"), (9, "auto")])
 def test_seeded_frozen_programs(seed, name):
     outcome = frozen.SUITE.check([seed], Backend(name))

@@ -26,6 +26,7 @@ from jax.extend.core import JaxprEqn
 from jax_xpu_dnn import compat, primitives
 from jax_xpu_dnn.backends import selection
 from jax_xpu_dnn.core.call import Call
+from jax_xpu_dnn.core.storing import stored
 from jax_xpu_dnn.core.types import Shape
 from jax_xpu_dnn.operations.pool import MANY_CHANNELS, Pool, likely_shape, widened
 from jax_xpu_dnn.transform.context import Context
@@ -45,7 +46,9 @@ def _winners(pool: Pool, x: jax.Array) -> jax.Array:
     for index, tap in enumerate(taps, 1):
         stays = best >= tap if pool.largest else best <= tap
         best, winner = jnp.where(stays, best, tap), jnp.where(stays, winner, np.int8(index))
-    return winner
+    # Windows that overlap are read by several copies of this code, each with the operations that
+    # made x. Copies that round differently would disagree on a tie, and lose its gradient.
+    return stored(winner) if math.prod(pool.shifts) > 1 else winner
 
 
 def _scatter(pool: Pool, shape: Shape, winners: jax.Array, dy: jax.Array) -> jax.Array:
@@ -58,7 +61,7 @@ def _scatter(pool: Pool, shape: Shape, winners: jax.Array, dy: jax.Array) -> jax
     blocks = {i: -(-(shape[i] + pool.padding[i][0]) // pool.stride[i]) for i in pooled}
     position_axes = [axis + 1 + index for index, axis in enumerate(pooled)]
     rank = len(shape) + len(pooled)
-    # Padded once for all shifts: XLA then stores the winners, and reads them without a branch.
+    # Padded once for all shifts, so that XLA reads them without a branch.
     pads = [(0, 0, 0)] * len(shape)
     for axis, count in zip(pooled, pool.shifts, strict=True):
         pads[axis] = (count - 1, blocks[axis] - dy.shape[axis], 0)
