@@ -71,7 +71,8 @@ def factor(
     if isinstance(operand.zero_point, jax.core.Tracer):
         # It cannot be checked now, and beyond the limit the integer sums would be silently wrong.
         limit = quantized.ZERO_POINT_LIMIT
-        scale = jnp.where(jnp.all(zero_point == zero_point.clip(-limit, limit)), scale, jnp.nan)
+        is_valid = jnp.all(zero_point == zero_point.clip(-limit, limit))
+        scale = jnp.where(is_valid, quantized.for_copying(scale), jnp.nan)  # `vmap` may copy it.
     zero_point = quantized.expand("zero_point", zero_point, operand.shape)
     values = operand.values.astype(np.int8) if operand.dtype in NIBBLE_TYPES else operand.values
     return Factor(arrange(values), arrange(scale), arrange(zero_point))

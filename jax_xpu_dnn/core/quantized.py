@@ -36,13 +36,18 @@ def align(name: str, parameter: jax.Array, shape: Shape) -> jax.Array:
     return parameter.reshape(aligned)
 
 
+def for_copying(scale: jax.Array) -> jax.Array:
+    """In f32 or wider: its gradient adds up over its copies, and must round only once."""
+    return scale.astype(jnp.promote_types(scale.dtype, jnp.float32))
+
+
 def expand(name: str, parameter: jax.Array, shape: Shape) -> jax.Array:
     """Repeats each block's entry, so that `parameter` broadcasts to `shape`."""
     parameter = align(name, parameter, shape)
     for axis, size in enumerate(shape):
         if parameter.shape[axis] not in (1, size):
-            if jnp.issubdtype(parameter.dtype, jnp.floating):  # So that its gradient rounds once.
-                parameter = parameter.astype(jnp.promote_types(parameter.dtype, jnp.float32))
+            if jnp.issubdtype(parameter.dtype, jnp.floating):
+                parameter = for_copying(parameter)
             parameter = jnp.repeat(parameter, size // parameter.shape[axis], axis)
     return parameter
 

@@ -14,6 +14,7 @@ from jax import lax
 
 from jax_xpu_dnn.core.factor import Factor
 from jax_xpu_dnn.core.problem import Inputs, Labels, Place, Unknown, Unmapped
+from jax_xpu_dnn.core.quantized import for_copying
 from jax_xpu_dnn.core.types import BYTE_TYPES, Shape, accumulator_type
 from jax_xpu_dnn.operations.contraction import Contract, Contraction
 from jax_xpu_dnn.operations.correlation import correlate
@@ -175,8 +176,7 @@ class Convolution(Contraction):
             return scale
         if side == 1 and (self.kind is Pass.FORWARD or scale.shape[-2:] == (1, 1)):
             return scale
-        # A gradient adds up over the copies, and must round only once.
-        scale = scale.astype(jnp.promote_types(scale.dtype, jnp.float32))
+        scale = for_copying(scale)
         if side == 0:  # It has an entry for each group.
             return jnp.repeat(scale, per_group, -1)
         # A deconvolution's weights hold the output channel as `[channel in group, group]`.
@@ -202,7 +202,7 @@ class Convolution(Contraction):
             # Summed inside the kernel, a gradient per example never exists.
             lhs, rhs = (_fold_into_batch(x, shared, outer) for x in (lhs, rhs))
         elif shared:
-            parts = contract(problem, lhs, rhs, accumulator_type(wanted.dtype))
+            parts = contract(problem, lhs, rhs, accumulator_type(lhs.dtype, rhs.dtype))
             return parts.sum(shared, keepdims=True).astype(wanted.dtype)
         return contract(problem, lhs, rhs, wanted.dtype)
 

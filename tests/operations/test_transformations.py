@@ -205,3 +205,13 @@ def test_vmap_over_each_part_of_quantized_operands(native, operation, mapped):
         jax.vmap(lambda *p: stock(real(*p[:3]), real(*p[3:])), axes),
         parts,
     )
+
+
+@pytest.mark.cpu_kernels("float64")
+def test_an_input_that_float64_weights_share_has_its_gradient_rounded_once(backend, x64):
+    weights = np.array([1 + 2.0**-30, -1]).reshape(2, 1, 1, 1)
+
+    def loss(x):
+        return jax.vmap(functools.partial(xdnn.convolution, x))(weights).sum()
+
+    backend.check(jax.grad(loss), (np.ones((1, 3, 1), F32),), np.full((1, 3, 1), 2.0**-30), slack=0)

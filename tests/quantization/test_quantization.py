@@ -262,6 +262,20 @@ def test_the_gradient_of_a_scale_for_each_group_rounds_once(backend):
     backend.check(gradient, (np.ones((1, 1, 2), BF16),), expected[None, None])
 
 
+def test_the_gradient_of_a_scale_that_mapped_zero_points_share_rounds_once(backend):
+    a, values, cotangent = random((5,)), random((5, 16), I8), random((40, 16), seed=1)
+    zero_points = np.arange(-20, 20, dtype=np.int32)
+
+    def gradient(scale):
+        def layers(scale):
+            return jax.vmap(lambda z: xdnn.matmul(a, xdnn.Quantized(values, scale, z)))(zero_points)
+
+        return jax.vjp(layers, scale)[1](cotangent)[0]
+
+    terms = oracle.real(a) @ (oracle.real(values) - zero_points[:, None, None]) * cotangent
+    backend.check(gradient, (np.ones((1, 16), BF16),), terms.sum(0)[None])
+
+
 def test_the_gradient_of_a_scale_reads_unrounded_sums_in_a_bf16_layer(backend):
     a, values, cotangent = (
         random((9, 50), BF16),
