@@ -43,6 +43,7 @@ class Layer:
         self.real_type = F64 if F64 in self.types else F32
         self.options = {"precision": "highest"} if rng.random() < 0.1 else {}
         self.links, self.bias, self.requantizes = [], None, False
+        self.mapped_first = set()  # The leaves that `vmap` maps before a derivative is taken.
         # What the implementation may add to the error: see `allow`.
         self._noise, self._tile_error = unit(self.real_type), 0
 
@@ -223,29 +224,38 @@ class Layer:
         link = self._chain[0] if self._chain else None
         return link.operands[0] if link and link.name == "add" else None
 
-    def _last_varied(self, names):
-        return next((x for x in self.factors[::-1] if x.real_part in names), None)
+    def _weights_with_bias(self, arrays, names):
+        """The weights, if the first step adds one value a feature, and both are differentiated.
 
-    def _joins_bias(self, names):
-        """As in a Flax layer, the bias is then differentiated with the sums, in their type."""
-        bias = self._first_operand
-        is_float_layer = not any(factor.scale for factor in self.factors)
-        return is_float_layer and bias and bias.real_part in names and self._last_varied(names)
+        As in a Flax layer, the bias is then differentiated with the sums, in their type.
+        """
+        bias, weights = self._first_operand, self.factors[B]
+        if not bias or not all(map(is_float, self.types)) or self.real_type == F64:
+            return None
+        name, shape = self.operation.name, self.operation.shapes[B]
+        is_one_matrix = len(shape) >= 2 and math.prod(shape[:-2]) == 1
+        if (name == "matmul" and not is_one_matrix) or (
+            "convolution" in name and self.mapped_first
+        ):
+            return None
+        parts = {bias.real_part, weights.real_part}
+        sizes = np.broadcast_shapes(bias.real(arrays).value.shape, (1,) * len(self.shape))
+        features, entries = (x[self.operation.channel_axis :][:1] for x in (self.shape, sizes))
+        is_by_feature = entries == features and math.prod(sizes) == math.prod(features)
+        return weights if is_by_feature and parts <= {*names} - self.mapped_first else None
 
     def tangent(self, arrays, dots):
         slope, slopes = self._slopes(arrays, dots)
         total, bias = Estimate(np.zeros(self.shape)), Estimate(0.0)
-        if self._joins_bias(dots):
+        if weights := self._weights_with_bias(arrays, dots):
             del slopes[self._first_operand]
             bias = self._first_operand.real(arrays, dots[self._first_operand.real_part])
         for side, factor in enumerate(self.factors):
             if factor.real_part in dots:
                 dot, other = factor.real(arrays, dots[factor.real_part]), self.factors[1 - side]
                 term = self._contract(side, dot, 1 - side, other.real(arrays).value)
-                if self._joins_bias(dots) and factor is self._last_varied(dots):
-                    # With mapped weights the term is rounded alone, and may be the larger.
-                    excess = np.maximum(abs(term.value) - abs(term.value + bias.value), 0)
-                    term = (term + bias).rounded(self.real_type).widened(unit(self.dtype) * excess)
+                if factor is weights:
+                    term = (term + bias).rounded(self.real_type)
                 total = (total + self._stored(term)).rounded(self.real_type)
         total = (slope * self._stored(total)).rounded(self.real_type)
         for operand, slope in slopes.items():
@@ -261,7 +271,7 @@ class Layer:
         slope, slopes = self._slopes(arrays, names)
         cotangent = Estimate(cotangent)
         found = {operand: cotangent * slope for operand, slope in slopes.items()}
-        if self._joins_bias(names):
+        if self._weights_with_bias(arrays, names):
             found[self._first_operand] = self._stored(cotangent * slope)
         for side, factor in enumerate(self.factors):
             if factor.real_part in names:

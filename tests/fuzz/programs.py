@@ -158,6 +158,8 @@ class Program:
             if name == "vmap":
                 self._function = _mapped(leaves, self._function)
                 shape = (self._function.count, *shape)
+                if name == self.transformations[0]:
+                    self.layer.mapped_first = {*self._function.axes}
             elif name in ("vjp", "jvp"):
                 self._function = _differentiated(
                     leaves, self._function, self.layer, shape, reverse=name == "vjp"
