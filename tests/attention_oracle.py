@@ -26,58 +26,74 @@ def _allowed(queries, keys, mask, window, query_lengths, key_lengths):
     return allowed
 
 
-def attention(
-    query,
-    key,
-    value,
-    bias=None,
-    *,
-    length_axis,
-    scale,
-    mask=None,
-    fill=-np.inf,
-    window=(None, None),
-    query_lengths=None,
-    key_lengths=None,
-    keep=None,
-    keep_scale=1.0,
-    bias_after_mask=False,
-):
-    """The output, and a function from its cotangent to those of the three or four arrays."""
-
-    def inward(x):
-        return np.moveaxis(real(x), length_axis, -2)
-
-    def kept(x):
-        return x if keep is None else x * keep * keep_scale
-
-    q, k, v = map(inward, (query, key, value))
-    allowed = _allowed(q.shape[-2], k.shape[-2], mask, window, query_lengths, key_lengths)
-    addend = 0 if bias is None else real(bias)
-    with np.errstate(all="ignore"):
-        scores = scale * _product(q, k.mT)
-        if bias_after_mask:
-            scores = np.where(allowed, scores, fill) + addend
-        else:
-            scores = np.where(allowed, scores + addend, fill)
-        weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
-        weights /= weights.sum(-1, keepdims=True)
-        output = _product(kept(weights), v)
+class Attention:
+    """The terms of the definition. Its arrays have their length as the last axis but one."""
 
     @np.errstate(all="ignore")
-    def pullback(cotangent):
-        dy = inward(cotangent)
-        dweights = kept(_product(dy, v.mT))
-        unmasked = weights * (dweights - (weights * dweights).sum(-1, keepdims=True))
-        dscores = np.where(allowed, unmasked, 0)
-        gradients = (
-            scale * _product(dscores, k),
-            _summed_to(scale * _product(dscores.mT, q), k.shape),
-            _summed_to(_product(kept(weights).mT, dy), v.shape),
-        )
-        found = [np.moveaxis(x, -2, length_axis) for x in gradients]
-        if bias is not None:
-            found.append(_summed_to(unmasked if bias_after_mask else dscores, bias.shape))
-        return tuple(found)
+    def __init__(
+        self,
+        query,
+        key,
+        value,
+        bias=None,
+        *,
+        length_axis,
+        scale,
+        mask=None,
+        fill=-np.inf,
+        window=(None, None),
+        query_lengths=None,
+        key_lengths=None,
+        keep=None,
+        keep_scale=1.0,
+        bias_after_mask=False,
+    ):
+        self._length_axis, self.scale, self.bias = length_axis, scale, bias
+        self.q, self.k, self.v = q, k, v = [*map(self.inward, (query, key, value))]
+        self.allowed = _allowed(q.shape[-2], k.shape[-2], mask, window, query_lengths, key_lengths)
+        self.biased = True if bias_after_mask else self.allowed
+        self.keep = 1.0 if keep is None else keep * keep_scale
+        scores = np.where(self.allowed, scale * _product(q, k.mT), fill)
+        scores = np.where(self.biased, scores + (0 if bias is None else real(bias)), scores)
+        weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
+        self.weights = weights / weights.sum(-1, keepdims=True)
+        self.output = _product(self.weights * self.keep, v)
 
-    return np.moveaxis(output, -2, length_axis), pullback
+    def inward(self, x):
+        return np.moveaxis(real(x), self._length_axis, -2)
+
+    def outward(self, x):
+        return np.moveaxis(x, -2, self._length_axis)
+
+    def as_inputs(self, for_q, for_k, for_v, for_scores):
+        """Sums each array over the axes that its input is shared along, and lays it out so."""
+        found = for_q, _summed_to(for_k, self.k.shape), _summed_to(for_v, self.v.shape)
+        if self.bias is None:
+            return tuple(map(self.outward, found))
+        for_bias = _summed_to(np.where(self.biased, for_scores, 0), self.bias.shape)
+        return *map(self.outward, found), for_bias
+
+    @np.errstate(all="ignore")
+    def inner_gradients(self, dy):
+        """Those of the weights and of the scores, before any mask."""
+        dweights = _product(dy, self.v.mT) * self.keep
+        mean = (self.weights * dweights).sum(-1, keepdims=True)
+        return dweights, self.weights * (dweights - mean)
+
+    @np.errstate(all="ignore")
+    def pullback(self, cotangent):
+        dy = self.inward(cotangent)
+        _, dscores = self.inner_gradients(dy)
+        dproducts = self.scale * np.where(self.allowed, dscores, 0)
+        return self.as_inputs(
+            _product(dproducts, self.k),
+            _product(dproducts.mT, self.q),
+            _product((self.weights * self.keep).mT, dy),
+            dscores,
+        )
+
+
+def attention(*arrays, **options):
+    """The output, and a function from its cotangent to those of the three or four arrays."""
+    terms = Attention(*arrays, **options)
+    return terms.outward(terms.output), terms.pullback

@@ -10,12 +10,16 @@ import numpy as np
 from jax_xpu_dnn.api.attention import attend
 from tests import attention_oracle
 from tests.fuzz import geometries
-from tests.fuzz.estimates import Estimate, finite, unit
+from tests.fuzz.estimates import SPREAD, Estimate, finite, underflow, unit
 from tests.fuzz.suites import Suite
 from tests.harness import BF16, F16, F32
 
 _MOST_SCORES = 100_000
 _LOW = -np.inf, float(np.finfo(F32).min), -1e9
+
+# Relative errors in f32. A weight has the absolute error of its score. That of a sum goes by the
+# sizes of its terms.
+_WEIGHT_ERROR, _SUM_ERROR = 3e-6, 2e-7
 
 
 class _Case:
@@ -100,16 +104,50 @@ class _Case:
 
     @functools.cached_property
     def _estimates(self):
-        """A gradient may cancel, but keeps the errors of its terms, which add up at random."""
-        output, pullback = attention_oracle.attention(*self._inputs, **self.options)
-        terms = max(math.prod(self._scores[:-1]), 1) * self.cotangent.shape[-1]
-        rounding = 2 * unit(self.dtype)
-        values = output, *pullback(self.cotangent)
-        noises = [0] + [1e-6 + rounding / 32] * len(self._inputs)
+        terms = attention_oracle.Attention(*self._inputs, **self.options)
+        values = terms.outward(terms.output), *terms.pullback(self.cotangent)
+        error = unit(self.dtype) + _WEIGHT_ERROR
+        radii = _radii(terms, terms.inward(self.cotangent), error, underflow(self.dtype))
+        # Weights that are equal round the same way, so their errors add up to a share of the value.
         return [
-            Estimate(x, (2e-5 + rounding) * (1 + abs(finite(x)).max()) + noise * math.sqrt(terms))
-            for x, noise in zip(values, noises, strict=True)
+            Estimate(x, radius + error * abs(finite(x)))
+            for x, radius in zip(values, radii, strict=True)
         ]
+
+
+def _radii(terms, dy, error, smallest):
+    """For each result, how far the errors of its terms reach, even where the terms cancel.
+
+    The weights, the output and the gradient of the scores each have that relative `error`, and an
+    absolute one of `smallest`. Independent errors add as squares, and those of a row's mean do not.
+    """
+    dweights, dscores = map(finite, terms.inner_gradients(dy))
+    q, k, v, weights, output = map(finite, (terms.q, terms.k, terms.v, terms.weights, terms.output))
+    of_weights = (error * weights * terms.keep + smallest) ** 2
+    of_output = of_weights @ v**2
+
+    # Each score's gradient subtracts the row's mean, which the kernels find as `dy . output`.
+    sums = _SUM_ERROR * weights * terms.keep * (abs(dy) @ abs(v).mT)
+    of_mean = (
+        ((error * weights * dweights) ** 2).sum(-1, keepdims=True)
+        + (((error * output) ** 2 + smallest**2) * dy**2).sum(-1, keepdims=True)
+        + sums.sum(-1, keepdims=True) ** 2
+    )
+    own = (error * abs(dscores) + sums + smallest) ** 2
+    of_scores = own + weights**2 * of_mean
+    factors = terms.scale * terms.allowed
+    squares = terms.as_inputs(
+        (factors**2 * own) @ k**2 + of_mean * ((factors * weights) @ k) ** 2,
+        (factors**2 * of_scores).mT @ q**2,
+        of_weights.mT @ dy**2,
+        of_scores + _shared_along_keys(terms) * weights * of_mean,
+    )
+    return [SPREAD * np.sqrt(x) for x in (terms.outward(of_output), *squares)]
+
+
+def _shared_along_keys(terms):
+    """The gradient of such a bias adds up a whole row, and so has the whole error of its mean."""
+    return terms.bias is not None and terms.bias.shape[-1] == 1
 
 
 SUITE = Suite("attention", _Case, CASES_PER_TASK=12)

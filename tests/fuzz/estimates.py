@@ -14,7 +14,7 @@ from tests import oracle
 
 # Independent roundings add as squares. A uniform one has a deviation of its bound over sqrt(3), so
 # this many times the root is seven deviations; and for up to 16 terms it is the worst case.
-_SPREAD = 4
+SPREAD = 4
 
 
 @dataclasses.dataclass
@@ -42,7 +42,7 @@ class Estimate:
         # A value that needs all of float64 has been rounded here already.
         held = self.value.astype(np.float32 if dtype == np.float64 else dtype)
         exact = (self.radius == 0) & (oracle.real(held) == self.value)
-        error = np.where(exact, 0, unit(dtype) * (size + self.radius) + _underflow(dtype))
+        error = np.where(exact, 0, unit(dtype) * (size + self.radius) + underflow(dtype))
         return Estimate(self.value, np.where(size > limits.max / 2, np.inf, self.radius + error))
 
 
@@ -51,7 +51,7 @@ def unit(dtype):
     return float(jnp.finfo(dtype).eps) / (1 if dtype == np.float64 else 2)
 
 
-def _underflow(dtype):
+def underflow(dtype):
     """Subnormal numbers may count as zero, but for those of f16, which are normal in f32."""
     return 2.0**-25 if dtype == np.float16 else 1e-28
 
@@ -86,7 +86,7 @@ def summed(add_up, terms, count, noise):
     `add_up(x, power)` sums `x` times its weights to that power. `noise` is the error of an addition
     relative to its result, and the partial sums grow with the root of the count.
     """
-    error = _SPREAD * terms.radius + noise * (12 + 5 * math.sqrt(count)) * finite(abs(terms.value))
+    error = SPREAD * terms.radius + noise * (12 + 5 * math.sqrt(count)) * finite(abs(terms.value))
     radius = np.sqrt(add_up(error**2, 2))
     return Estimate(add_up(terms.value, 1), np.where(np.isnan(radius), np.inf, radius))
 
