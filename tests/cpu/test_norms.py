@@ -270,6 +270,14 @@ def test_gradients_of_many_rows_that_all_round_alike():
     selected().check(lambda *a: backward("layer_norm", *a)[1:], arrays, wanted, slack=1e-5)
 
 
+@pytest.mark.cpu_kernels("the length of its sums in f32")
+def test_the_bias_gradient_under_a_mean_is_within_a_few_roundings():
+    x, scale, _, _ = operands((16_384, 32))
+    dy = np.broadcast_to(np.linspace(1, 2, 32, dtype=F32) / 3, x.shape)
+    wanted = len(x) * dy[0].astype(float)
+    selected().check(lambda *a: backward("layer_norm", *a)[2], (x, scale, dy), wanted, slack=1e-6)
+
+
 @BOTH
 def test_no_rows_give_zero_gradients(name):
     for *_, dscale, dbias in on_each_isa(name, operands((3, 0, 40), (3, 1, 40))):

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
-#include "cpu/gemm/long_sums.h"
 #include "cpu/kernels/contracts/norm.h"
 #include "cpu/runtime/memory.h"
 
@@ -57,13 +57,13 @@ class GradientSums {
 
   // Call it before the kernels add so many terms to each sum.
   void make_room(Index terms) {
-    if (terms_ + terms > kLongestSegment) {
+    if (terms_ + terms > kSegmentTerms) {
       if (!totals_) {
         totals_ = reinterpret_cast<double*>(total_memory_.reserve(8 * count_));
         std::fill_n(totals_, count_, 0.);
       }
-      for (Index i = 0; i < count_; ++i) totals_[i] += values()[i];
-      std::fill_n(values(), count_, 0.f);
+      float* const sums = values();
+      for (Index i = 0; i < count_; ++i) totals_[i] += std::exchange(sums[i], 0.f);
       terms_ = 0;
     }
     terms_ += terms;
@@ -75,6 +75,10 @@ class GradientSums {
   }
 
  private:
+  // A mean over pixels after the norm makes all terms equal. Each addition then rounds the same
+  // way, and the error grows with the length of a segment, not with its root.
+  static constexpr Index kSegmentTerms = 64;
+
   float* values() const { return reinterpret_cast<float*>(sums_.data); }
 
   Scratch memory_, total_memory_;
