@@ -16,7 +16,7 @@ import jax
 Run = Callable[[], Any]
 Turn = Callable[[float], list[float]]  # Runs for some seconds, and gives the time of each call.
 
-_ROUNDS = 5
+_FEWEST_ROUNDS, _LONGEST_TURN = 5, 0.2  # In seconds. The load of a shared host changes that fast.
 
 
 def once(run: Run) -> float:
@@ -51,10 +51,11 @@ def take_turns(turns: Mapping[str, Turn], seconds: float) -> dict[str, float]:
     sits out the later rounds.
     """
     times: dict[str, list[float]] = {name: [] for name in turns}
-    for _ in range(_ROUNDS):
+    rounds = max(_FEWEST_ROUNDS, round(seconds / _LONGEST_TURN))
+    for _ in range(rounds):
         for name, take in turns.items():
             if sum(times[name]) < 3 * seconds:
-                times[name] += take(seconds / _ROUNDS)
+                times[name] += take(seconds / rounds)
     return {name: statistics.median(taken) for name, taken in times.items()}
 
 

@@ -274,7 +274,7 @@ def test_gradients_of_many_rows_that_all_round_alike():
 def test_the_bias_gradient_under_a_mean_is_within_a_few_roundings():
     x, scale, _, _ = operands((16_384, 32))
     dy = np.broadcast_to(np.linspace(1, 2, 32, dtype=F32) / 3, x.shape)
-    wanted = len(x) * dy[0].astype(float)
+    wanted = len(x) * dy[:1].astype(float)
     selected().check(lambda *a: backward("layer_norm", *a)[2], (x, scale, dy), wanted, slack=1e-6)
 
 
