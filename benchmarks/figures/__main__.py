@@ -10,6 +10,8 @@ import runpy
 import shlex
 import sys
 
+import jax
+
 from benchmarks.figures import chart, data, tables
 from models import timing
 
@@ -26,9 +28,11 @@ def _record(names: list[str], command: str) -> None:
         sys.exit(f"it printed {len(timing.Table.printed)} tables, for the names {names}")
     installed = {x.name: x.version for x in importlib.metadata.distributions()}
     versions = ", ".join(f"{name} {installed[name]}" for name in _PACKAGES if name in installed)
+    device = jax.devices()[0]
+    machine = timing.processor() if device.platform == "cpu" else device.device_kind
     runs = data.read()
     for name, table in zip(names, timing.Table.printed, strict=True):
-        runs[name] = data.Run(command, timing.processor(), versions, table.header, table.rows)
+        runs[name] = data.Run(command, machine, versions, table.header, table.rows)
     data.write(runs)
 
 

@@ -58,8 +58,8 @@ def main():
     floats = [(jnp.array(values * scale[0]),) for _ in range(LAYERS)]
     in_f32 = xdnn.accelerate(functools.partial(network, jnp.matmul))
     print(f"{timing.processor()}; {LAYERS} layers of {DEPTH}x{COLUMNS}. In ms.\n")
-    header = ["weights", "rows", "jax.jit", "our f32", "accelerate", "over jax.jit", "over our f32"]
-    table = timing.Table(header, SPELLINGS)
+    header = ["weights, rows", "jax.jit", "our f32", "accelerate", "over jax.jit", "over our f32"]
+    table = timing.Table(header, (f"{name}, {max(options.rows)}" for name in SPELLINGS))
     for name, (layer, dtype, count) in SPELLINGS.items():
         stored = values[: DEPTH // count].astype(dtype)
         weights = [(jnp.array(stored), jnp.array(scale)) for _ in range(LAYERS)]
@@ -73,7 +73,7 @@ def main():
             runs = {"stock": stock, "f32": functools.partial(in_f32, x, floats), "ours": ours}
             times = timing.measure(runs, options.seconds)
             ratios = (f"{times[other] / times['ours']:.2f}" for other in ("stock", "f32"))
-            table.row(name, str(rows), *map(timing.milliseconds, times.values()), *ratios)
+            table.row(f"{name}, {rows}", *map(timing.milliseconds, times.values()), *ratios)
 
 
 if __name__ == "__main__":
