@@ -210,9 +210,7 @@ set-up-checks: $(addprefix $(VENV)/,$(addsuffix .group,bench notebooks test exam
 set-up-checks: $(SYCL_VENV)/test.group $(PYTHON_311) $(PYTHON_312) $(PYTHON_NEWEST)
 
 release-check:
-	$(MAKE) check NATIVE_CASES=20000
-	$(MAKE) fuzz test-clients test-flax test-large test-clang test-newest-jax test-sycl-all \
-		check-intel-gpus test-install-oneapi
+	+NATIVE_CASES=20000 bash tools/check.sh --release
 
 clean:
 	rm -rf build dist jax_xpu_dnn/*.so

@@ -128,7 +128,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     copy_rate = statistics.median(copies or [0])
 
     peers = [common.PEERS[name] for name in options.peers]
-    table = timing.Table(["norm", "ours", *peers, "GB/s", "of a copy"], rows)
+    table = timing.Table(["norm", "ours", *peers, "speed-up", "GB/s", "of a copy"], rows)
     shares, speed_ups = {}, {}
     for name, (times, moved) in rows.items():
         rate = moved / times["ours"]
@@ -137,9 +137,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         if peers:
             speed_ups[name] = min(times[peer] for peer in options.peers) / times["ours"]
         cells = [timing.milliseconds(times[x]) for x in ("ours", *options.peers)]
-        table.row(
-            name, *cells, f"{rate / 1e9:.1f}", f"{shares[name]:.0%}" if name in shares else ""
-        )
+        speed_up = f"{speed_ups[name]:.2f}" if peers else ""
+        share = f"{shares[name]:.0%}" if name in shares else ""
+        table.row(name, *cells, speed_up, f"{rate / 1e9:.1f}", share)
     if shares:
         timing.summary(f"Of a copy's {copy_rate / 1e9:.1f} GB/s", shares)
     if speed_ups:
