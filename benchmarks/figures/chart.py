@@ -20,7 +20,11 @@ _PANELS = {
     ),
     "Serving, over ONNX Runtime or OpenVINO": (
         "over the best peer",
-        {"2 cores, AVX2, f32": "inference-zen3", "16 cores, f32": "inference-xeon-f32"},
+        {
+            "2 cores, AVX2, f32": "inference-zen3",
+            "2 cores, AVX-512, f32": "inference-zen5",
+            "16 cores, f32": "inference-xeon-f32",
+        },
     ),
 }
 
