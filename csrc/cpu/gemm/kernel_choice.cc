@@ -75,7 +75,7 @@ const Microkernel* find(const Isa& isa, DType type, Form form, Index columns,
                              columns % kernel->columns == 0 && columns % best->columns != 0 &&
                              columns < 8 * best->columns;
     if (!best || (kernel->row_run == best->row_run && kernel->rows > best->rows &&
-                  (kernel->columns >= columns || fits_better))) {
+                  kernel->columns < best->columns && (kernel->columns >= columns || fits_better))) {
       best = kernel;
     }
   }
