@@ -175,6 +175,18 @@ def test_huge_scores_pick_one_key_in_both_passes(native, queries):
     native.check(with_gradients(lambda v: function(query, key, v)), [value], expected)
 
 
+@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize("value_depth", [2, 24, 100])
+@pytest.mark.parametrize("options", [{"scale": 0.3, "window": (0, 0)}, {"scale": 1e6}])
+def test_scores_that_pick_one_key_have_a_gradient_of_exactly_zero(
+    native, queries, value_depth, options
+):
+    query, key, value = arrays(queries, 50, 24, value_depth)
+    function = functools.partial(attend, value=value, length_axis=1, out_dtype=F32, **options)
+    for isa, (_, gradients) in native.results(with_gradients(function), query, key).items():
+        assert not any(map(np.any, gradients)), isa
+
+
 @pytest.mark.parametrize("dtype", [F32, BF16])
 @pytest.mark.parametrize("mean", [0, 3])
 def test_errors_are_like_those_of_stock_jax(native, dtype, mean):

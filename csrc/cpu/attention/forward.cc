@@ -8,10 +8,6 @@
 namespace xdnn::cpu::attention {
 namespace {
 
-// The longest chain of additions for an output in f32. The backward pass magnifies the output's
-// error where the values have a large mean.
-constexpr Index kSegmentKeys = 64;
-
 // What each part leaves for each row: its sums, and then its largest score and its total.
 class PartialRows {
  public:
@@ -162,7 +158,8 @@ class Worker {
         products_.multiply_in_place(tile_, queries, plan_.key.at(head_, 0, tile.first).transposed(),
                                     rows, count, depth, false);
       } else {
-        products_.multiply(tile_, queries, moved(keys_, 0, column), rows, count, depth, false);
+        products_.multiply_in_segments(tile_, queries, moved(keys_, 0, column), rows, count, depth,
+                                       false);
       }
       plan_.kernels.weigh(
           scores_.adjust(tile_, slot.block, {0, rows}, coverage, tile),
@@ -171,12 +168,8 @@ class Worker {
         products_.multiply_in_place(sums, weights, plan_.value.at(head_, 0, tile.first), rows,
                                     value_depth, count, has_sums);
       } else {
-        const Index segment = products_.in_bf16() ? count : kSegmentKeys;
-        for (Index first = 0; first < count; first += segment) {
-          products_.multiply(sums, moved(weights, 0, first),
-                             moved(values_, products_.word_of(column + first)), rows, value_depth,
-                             smaller(segment, count - first), has_sums || first > 0);
-        }
+        products_.multiply_in_segments(sums, weights, moved(values_, products_.word_of(column)),
+                                       rows, value_depth, count, has_sums);
       }
     });
   }

@@ -57,8 +57,8 @@ void GradientTiles::read_statistics(const QueryBlock& block) {
     }
     plan_.kernels.multiply_rows(delta_ + row, doutput_.at(block.head, member, first),
                                 plan_.output.at(block.head, member, first),
-                                plan_.remainder.at(block.head, member, first), count,
-                                plan_.value_depth);
+                                plan_.remainder.at(block.head, member, first), inverse_total_ + row,
+                                count, plan_.value_depth);
   });
 }
 
@@ -107,8 +107,9 @@ void GradientTiles::differentiate(const QueryBlock& block, const Coverage& cover
                                   plan_.key.at(head_, 0, keys.first).transposed(), rows,
                                   keys.size(), plan_.depth, false);
     } else {
-      products_.multiply(scores, moved(queries_, row), moved(transposed_keys_, 0, column), rows,
-                         keys.size(), plan_.depth, false);
+      products_.multiply_in_segments(scores, moved(queries_, row),
+                                     moved(transposed_keys_, 0, column), rows, keys.size(),
+                                     plan_.depth, false);
     }
     products_.multiply(dweights, moved(doutputs_, row), moved(transposed_values_, 0, column), rows,
                        keys.size(), plan_.value_depth, false);

@@ -6,6 +6,8 @@ namespace {
 // More lines than this would push one another out of the cache.
 constexpr Index kMostPrefetches = 4096;
 
+constexpr Index kSegmentTerms = 64;
+
 }  // namespace
 
 Products::Products(const Plan& plan, Arena& arena)
@@ -91,6 +93,16 @@ void Products::multiply(Rows c, Rows a, Rows b, Index rows, Index columns, Index
       kernel_.run(tile);
     }
   }
+}
+
+void Products::multiply_in_segments(Rows c, Rows a, Rows b, Index rows, Index columns, Index terms,
+                                    bool accumulate) {
+  const Index segment = in_bf16() ? terms : kSegmentTerms;
+  Index first = 0;
+  do {
+    multiply(c, moved(a, 0, first), moved(b, first), rows, columns, smaller(segment, terms - first),
+             accumulate || first > 0);
+  } while ((first += segment) < terms);
 }
 
 void Products::multiply_in_place(Rows c, Rows a, const Matrix& b, Index rows, Index columns,

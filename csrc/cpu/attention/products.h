@@ -68,6 +68,10 @@ class Products {
 
   // c (+)= a b
   void multiply(Rows c, Rows a, Rows b, Index rows, Index columns, Index terms, bool accumulate);
+  // The same with short chains of additions in f32, which err less where the terms have a mean.
+  // The exponential magnifies the scores' error, and the backward pass the output's.
+  void multiply_in_segments(Rows c, Rows a, Rows b, Index rows, Index columns, Index terms,
+                            bool accumulate);
   // The same for a few rows in f32, with b read in place.
   void multiply_in_place(Rows c, Rows a, const Matrix& b, Index rows, Index columns, Index terms,
                          bool accumulate) const;

@@ -81,20 +81,25 @@ void adjust(const Adjustment& a) {
 }
 
 [[gnu::flatten]] void multiply_rows(float* to, const Matrix& a, const Matrix& b,
-                                    const Matrix& remainder, Index rows, Index columns) {
+                                    const Matrix& remainder, const float* inverse_totals,
+                                    Index rows, Index columns) {
   with_narrow_float(a.type, [&](auto type) {
     constexpr DType kType = type();
     for (Index m = 0; m < rows; ++m) {
       const Byte* left = a.data + m * a.row_stride * size_of(kType);
       const Byte* right = b.data + m * b.row_stride * size_of(kType);
       const Byte* rest = remainder.data ? remainder.data + 2 * m * remainder.row_stride : nullptr;
+      const bool in_order = inverse_totals[m] == 1;
       Floats sums = {};
       for_vectors<kWordLanes>(columns, [&](Index first, auto count) {
-        Floats factor = load_as<float, kType>(right + first * size_of(kType), count);
-        if (rest) factor += load_as<float, DType::kBF16>(rest + 2 * first, count);
-        sums += load_as<float, kType>(left + first * size_of(kType), count) * factor;
+        const Floats x = load_as<float, kType>(left + first * size_of(kType), count);
+        Floats y = load_as<float, kType>(right + first * size_of(kType), count);
+        if (rest) y += load_as<float, DType::kBF16>(rest + 2 * first, count);
+        if (!in_order) sums += x * y;
+        for (int lane = 0; in_order && lane < count; ++lane)
+          sums = Simd::add_product_in_place(sums, splat(x[lane]), splat(y[lane]));
       });
-      to[m] = add_across_lanes(sums);
+      to[m] = in_order ? sums[0] : add_across_lanes(sums);
     }
   });
 }

@@ -81,9 +81,11 @@ struct AttentionKernels {
   void (*differentiate)(const ScoreTile&, const GradientTile&);
 
   // The product of each row of `a` with that of `b + remainder`. The first two have one float type.
-  // The last is bf16, and may lack data.
+  // The last is bf16, and may lack data. Where a row's `inverse_totals` is 1, one key has all the
+  // weight. The sum then runs in the order of the f32 microkernel, so that it cancels that key's
+  // dweight exactly.
   void (*multiply_rows)(float* to, const Matrix& a, const Matrix& b, const Matrix& remainder,
-                        Index rows, Index columns);
+                        const float* inverse_totals, Index rows, Index columns);
   // to += from
   void (*add_rows)(Rows to, Rows from, Index rows, Index columns);
   void (*store_rows)(const RowStore&);
