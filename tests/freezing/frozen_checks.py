@@ -27,3 +27,11 @@ def stored_arrays(frozen, *args):
 
 def assert_identical(actual, expected):
     jax.tree.map(np.testing.assert_array_equal, actual, expected)
+
+
+def calibrated(fn, weights, *items, **options):
+    return xdnn.freeze(fn, weights, quantize="int8", calibration=items, **options)
+
+
+def error(actual, expected):
+    return np.linalg.norm(np.float64(actual) - expected) / np.linalg.norm(np.float64(expected))

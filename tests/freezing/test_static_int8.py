@@ -16,16 +16,9 @@ from jax_xpu_dnn.freezing.calibrated import layers
 from jax_xpu_dnn.freezing.passes import packing
 from jax_xpu_dnn.operations import packed
 from jax_xpu_dnn.operations.matmul import Matmul
+from tests.freezing.frozen_checks import calibrated, error
 from tests.harness import assert_close, random, using_isa
 from tests.transform.checks import conv, equations
-
-
-def calibrated(fn, weights, *items, **options):
-    return xdnn.freeze(fn, weights, quantize="int8", calibration=items, **options)
-
-
-def error(actual, expected):
-    return np.linalg.norm(np.float64(actual) - expected) / np.linalg.norm(np.float64(expected))
 
 
 def stored_types(frozen, x):

@@ -19,8 +19,9 @@ from jax_xpu_dnn import primitives
 from jax_xpu_dnn.core.call import Call
 from jax_xpu_dnn.core.types import Shape
 from jax_xpu_dnn.freezing import preparation
-from jax_xpu_dnn.freezing.calibrated import layers, rewriting
-from jax_xpu_dnn.freezing.calibrated.layers import Format, InIntegers
+from jax_xpu_dnn.freezing.calibrated import layers, rewriting, storage
+from jax_xpu_dnn.freezing.calibrated.formats import Format
+from jax_xpu_dnn.freezing.calibrated.layers import InIntegers
 from jax_xpu_dnn.freezing.calibrated.observations import Observations
 from jax_xpu_dnn.freezing.model import Model
 from jax_xpu_dnn.freezing.passes import folding, packing
@@ -167,15 +168,14 @@ class Calibration:
 
         def measure(graph: Graph, weights: Weights, context: Context) -> Graph:
             graph, found = layers.find(graph, weights, context)
-            replacements = []
-            for layer in found:
-                if seen := self._observations.of(layer):
-                    key = layer.source, layer.origin, aval(layer.eqn.invars[1]).shape
-                    totals.setdefault(key, np.zeros(2))
-                    run = functools.partial(
-                        compare, key, layer.call, Format.covering(*seen.x), seen.mean
-                    )
-                    replacements.append(Replacement(layer.eqn, run, layer.eqn.invars))
+            known = {id(x.eqn): (x, seen) for x in found if (seen := self._observations.of(x))}
+            formats, replacements = storage.formats(graph, weights, known), []
+            for layer, seen in known.values():
+                key = layer.source, layer.origin, aval(layer.eqn.invars[1]).shape
+                totals.setdefault(key, np.zeros(2))
+                x = formats.get(layer.eqn.invars[0]) or Format.covering(seen.range_for(layer))  # type: ignore[arg-type]
+                run = functools.partial(compare, key, layer.call, x, seen.mean)
+                replacements.append(Replacement(layer.eqn, run, layer.eqn.invars))
             return rebuild(graph, replacements)
 
         jax.block_until_ready(self._freeze(_passes_around(measure))(*self._example))

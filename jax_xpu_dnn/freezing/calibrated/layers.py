@@ -13,11 +13,11 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_xpu_dnn import primitives
 from jax_xpu_dnn.backends import cpu
-from jax_xpu_dnn.core import epilogue
 from jax_xpu_dnn.core.call import Call
 from jax_xpu_dnn.core.epilogue import Step
 from jax_xpu_dnn.core.factor import Factor
 from jax_xpu_dnn.core.types import FLOAT_TYPES, Shape
+from jax_xpu_dnn.freezing.calibrated.formats import Format
 from jax_xpu_dnn.freezing.passes import packing, small_layers
 from jax_xpu_dnn.freezing.weights import Weights
 from jax_xpu_dnn.operations import packed
@@ -34,23 +34,6 @@ _FEWEST_TERMS = 16
 _MOST_COARSENING = 1.1
 
 _ADD = Step("add")
-
-
-class Format(NamedTuple):
-    """Of an array in uint8, which stands for `(values - zero_point) * scale`."""
-
-    scale: float
-    zero_point: int
-
-    @classmethod
-    def covering(cls, low: float, high: float) -> Format:
-        """For a range that holds 0, which it represents exactly."""
-        scale = float(np.float32((high - low) / 255))
-        return cls(scale, round(-low / scale)) if scale >= 1e-30 else cls(1.0, 0)
-
-    def round(self, x: jax.Array) -> jax.Array:
-        shifted = x.astype(np.float32) * np.float32(1 / self.scale) + self.zero_point
-        return epilogue.convert(shifted, np.dtype(np.uint8))
 
 
 class Layer(NamedTuple):
@@ -146,7 +129,7 @@ def _weight_scales(real: jax.Array, largest_weight: int) -> jax.Array:
     return jnp.where(((coarser / scale) ** 2).mean() <= _MOST_COARSENING**2, coarser, scale)
 
 
-def summed_axes(call: Call, x: jax.Array) -> Shape:
+def summed_axes(call: Call, x: Any) -> Shape:
     """Those of x's axes that the weights' `groups` and `channels` run along."""
     problem: Any = call.problem
     return (x.ndim - 1,) if isinstance(problem, Convolution) else problem.summed_axes(0, x.ndim)
@@ -165,7 +148,8 @@ def stored_in(
     """The call, with a last step that rounds its result to this format."""
     steps = (*_without_clamp(result, call.steps), Step("quantize"))
     call = dataclasses.replace(call, steps=steps, out_dtype=np.dtype(np.uint8), uncast_dtype=None)
-    return call, [*operands, *(jnp.full((1,) * rank, x, np.float32) for x in result)]
+    zero_point = jnp.full((1,) * rank, result.zero_point, np.float32)
+    return call, [*operands, jnp.asarray(result.scales(rank)), zero_point]
 
 
 class InIntegers(NamedTuple):
@@ -189,12 +173,17 @@ class InIntegers(NamedTuple):
         )
         by_feature = (1,) * (len(shape) - len(columns)) + columns
 
-        real = w.astype(np.float32).reshape(-1, *sizes[2:])
+        # The weights take over each channel's share of x's scale.
+        shares, means = (
+            each.reshape(sizes.groups, -1).T[..., None]
+            for each in (np.broadcast_to(np.array(self.x.shares, np.float32), mean.shape), mean)
+        )
+        real = w.astype(np.float32).reshape(-1, *sizes[2:]) * shares
         scale = _weight_scales(real, self.largest_weight)
         rounded = jnp.round(real / scale)
         # Rounding the weights shifts each feature's mean, which the bias takes back.
         errors = (real - rounded * scale).sum(0)
-        bias = (errors * mean.reshape(sizes.groups, -1).T[..., None]).sum(0).reshape(by_feature)
+        bias = (errors * means / shares).sum(0).reshape(by_feature)
 
         steps, operands = list(self.call.steps), list(others)
         if self.has_bias:
@@ -208,8 +197,9 @@ class InIntegers(NamedTuple):
         result, linear = self.result, (Step("sum"),) * bool(self.residual)
         out_dtype, uncast_dtype = self.call.out_dtype, self.call.uncast_dtype
         if result and _without_clamp(result, tuple(steps)) == linear:
-            gain, bias = gain / result.scale, bias / result.scale + result.zero_point
-            operands[1:] = [x / result.scale for x in operands[1:]]
+            units = result.scales(len(shape))
+            gain, bias = gain / units, bias / units + result.zero_point
+            operands[1:] = [x / units for x in operands[1:]]
             steps, result, out_dtype, uncast_dtype = list(linear), None, np.dtype(np.uint8), None
         factors = (
             Factor(values, None, jnp.full((1,) * values.ndim, zero_point, np.int32))

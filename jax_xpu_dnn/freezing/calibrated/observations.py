@@ -19,21 +19,19 @@ import numpy as np
 from jax_xpu_dnn import primitives
 from jax_xpu_dnn.core.call import Call
 from jax_xpu_dnn.freezing.calibrated import layers
+from jax_xpu_dnn.freezing.calibrated.formats import Range, joined
 from jax_xpu_dnn.freezing.calibrated.layers import Layer
 from jax_xpu_dnn.freezing.weights import Weights
 from jax_xpu_dnn.transform.context import Context
-from jax_xpu_dnn.transform.graph.graph import Graph, Replacement, rebuild
+from jax_xpu_dnn.transform.graph.graph import Graph, Replacement, aval, rebuild
 
-Range = tuple[float, float]  # It holds 0.
-
-
-def joined(*ranges: Range) -> Range:
-    return min(low for low, _ in ranges), max(high for _, high in ranges)
+# With fewer values for each channel, its range says too little about other inputs.
+_FEWEST_ROWS = 20_000
 
 
 @dataclasses.dataclass
 class Seen:
-    x: Range = (0.0, 0.0)
+    x: Range  # For each channel.
     residual: Range | None = None
     sums: Any = 0.0  # Of x, for each channel.
     count: int = 0
@@ -41,6 +39,12 @@ class Seen:
     @property
     def mean(self) -> np.ndarray[Any, Any]:
         return np.asarray(self.sums / self.count, np.float32)
+
+    def range_for(self, layer: Layer) -> Range:
+        """Of x. It tells channels apart if they are x's last axis, and were seen often enough."""
+        x = aval(layer.eqn.invars[0])
+        are_last = layers.summed_axes(layer.call, x) == (x.ndim - 1,)
+        return self.x if are_last and self.count >= _FEWEST_ROWS else self.x.whole()
 
 
 def _keys(layer: Layer) -> tuple[Hashable, Hashable]:
@@ -64,12 +68,12 @@ class Observations:
         return next(filter(None, map(self._seen.get, _keys(layer))), None)
 
     def _record(self, keys: Sequence[Hashable], count: int, sums: Any, *ranges: Any) -> None:
-        x, *residual = ((float(low), float(high)) for low, high in ranges)
+        x, *residual = (Range(np.array(low), np.array(high)) for low, high in ranges)
         with self._lock:
-            for seen in (self._seen.setdefault(key, Seen()) for key in keys):
+            for seen in (self._seen.setdefault(key, Seen(x)) for key in keys):
                 seen.x = joined(seen.x, x)
                 if residual:
-                    seen.residual = joined(seen.residual or (0.0, 0.0), *residual)
+                    seen.residual = joined(seen.residual or Range(), *residual)
                 seen.sums, seen.count = seen.sums + np.asarray(sums, np.float64), seen.count + count
 
     def _watched(
@@ -80,7 +84,8 @@ class Observations:
         if x.size:
             rows = tuple({*range(x.ndim)} - {*layers.summed_axes(call, x)})
             sums = x.sum(rows).ravel()
-            ranges = ((each.min(initial=0), each.max(initial=0)) for each in (x, *others))
+            ranges = [(x.min(rows, initial=0).ravel(), x.max(rows, initial=0).ravel())]
+            ranges += [(each.min(initial=0), each.max(initial=0)) for each in others]
             record = functools.partial(self._record, keys, x.size // sums.size)
             jax.debug.callback(record, sums, *ranges)
         return primitives.bind_all(call, *operands)

@@ -19,7 +19,8 @@ from jax.extend.core import JaxprEqn, Var
 from jax_xpu_dnn import compat, primitives
 from jax_xpu_dnn.core.call import Call
 from jax_xpu_dnn.freezing.calibrated import storage
-from jax_xpu_dnn.freezing.calibrated.layers import Format, InIntegers, Layer, stored_in
+from jax_xpu_dnn.freezing.calibrated.formats import Format
+from jax_xpu_dnn.freezing.calibrated.layers import InIntegers, Layer, stored_in
 from jax_xpu_dnn.freezing.calibrated.observations import Seen
 from jax_xpu_dnn.freezing.passes import inlining
 from jax_xpu_dnn.freezing.weights import Weights
@@ -73,7 +74,7 @@ def quantize(
         function: Any
         if id(eqn) in layers:
             layer, seen = layers[id(eqn)]
-            x = formats.get(operands[0]) or Format.covering(*seen.x)  # type: ignore[arg-type]
+            x = formats.get(operands[0]) or Format.covering(seen.range_for(layer))  # type: ignore[arg-type]
             operands[0] = in_bytes(eqn, operands[0], x)
             residual = None if layer.residual is None else formats.get(layer.residual)
             if layer.residual and residual:

@@ -8,14 +8,16 @@ order of values, so it may come before those. The arrays that they connect share
 from __future__ import annotations
 
 import collections
+import math
 from collections.abc import Mapping
 
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from jax_xpu_dnn import compat
-from jax_xpu_dnn.freezing.calibrated.layers import Format, Layer
-from jax_xpu_dnn.freezing.calibrated.observations import Range, Seen, joined
+from jax_xpu_dnn.freezing.calibrated.formats import Format, Range, joined
+from jax_xpu_dnn.freezing.calibrated.layers import Layer
+from jax_xpu_dnn.freezing.calibrated.observations import Seen
 from jax_xpu_dnn.freezing.weights import Weights
 from jax_xpu_dnn.operations.concatenation import Concatenation
 from jax_xpu_dnn.operations.convolution import Convolution
@@ -47,6 +49,24 @@ def rounds_as_it_stores(eqn: JaxprEqn | None) -> bool:
     return call.problem.takes_steps and not call.kept and call.out_dtype.itemsize <= 4
 
 
+def _allows_channel_scales(eqn: JaxprEqn) -> bool:
+    """Layers do, and pools, whole or in their parts, that leave the last axis alone."""
+    name, call, shape = compat.known_name(eqn), call_of(eqn), aval(eqn.outvars[0]).shape
+    if call and isinstance(call.problem, Pool):
+        return len(shape) - 1 not in call.problem.axes
+    if name in ("reduce_window_max", "reduce_window_min"):
+        keys = "window_dimensions", "window_strides", "base_dilation", "padding"
+        return [eqn.params[key][-1:] for key in keys] == [(1,), (1,), (1,), ((0, 0),)]
+    if name in ("max", "min", "slice"):
+        return all(aval(x).shape[-1:] == shape[-1:] for x in eqn.invars)
+    if name == "pad":
+        # These values round to the same byte on any scale.
+        fill = eqn.invars[1]
+        is_uniform = isinstance(fill, Literal) and abs(float(fill.val)) in (0, math.inf)
+        return is_uniform and eqn.params["padding_config"][-1:] == ((0, 0, 0),)
+    return not only_selects(eqn)
+
+
 def formats(
     graph: Graph, weights: Weights, layers: Mapping[int, tuple[Layer, Seen]]
 ) -> dict[Var, Format]:
@@ -60,7 +80,7 @@ def formats(
         if user is None or id(user) not in layers:
             return None
         layer, seen = layers[id(user)]
-        needs = [seen.x] * (user.invars[0] is var)
+        needs = [seen.range_for(layer)] * (user.invars[0] is var)
         if layer.residual is var and seen.residual:
             needs.append(seen.residual)
         return joined(*needs) if len(needs) == user.invars.count(var) else None
@@ -71,7 +91,8 @@ def formats(
             continue
         needs = [range_for(user, var) for user in graph.users(var)]
         if needs and all(needs):
-            ranges[var] = joined(*filter(None, needs))
+            needed = joined(*filter(None, needs))
+            ranges[var] = needed if _allows_channel_scales(eqn) else needed.whole()
             for operand in variables(eqn.invars if only_selects(eqn) else ()):
                 neighbours[var].append(operand)
                 neighbours[operand].append(var)
@@ -84,5 +105,5 @@ def formats(
             new = [x for x in neighbours[pending.pop()] if x in ranges and x not in connected]
             connected |= dict.fromkeys(new)
             pending += new
-        found |= dict.fromkeys(connected, Format.covering(*joined(*(ranges[x] for x in connected))))
+        found |= dict.fromkeys(connected, Format.covering(joined(*(ranges[x] for x in connected))))
     return found
