@@ -9,6 +9,7 @@ import hashlib
 import os
 import resource
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -143,7 +144,19 @@ def little_memory():
     assert program(x, w).item() == 2**15
 
 
+def calls_with_pauses():
+    """Each call wakes a helper, which may change cores. Prints the threads' affinities."""
+    a = jax.device_put(np.ones((256, 256), F32))
+    program = NATIVE.compile(xdnn.matmul, a, a)
+    for _ in range(300):
+        assert np.min(np.asarray(program(a, a))) == 256
+        time.sleep(0.001)
+    time.sleep(0.2)
+    print({tuple(sorted(os.sched_getaffinity(int(x)))) for x in os.listdir("/proc/self/task")})
+
+
 SCENARIOS = {
+    "calls_with_pauses": calls_with_pauses,
     "one_caller": one_caller,
     "many_callers": many_callers,
     "many_callers_on_one_core": functools.partial(on_one_core, many_callers),
@@ -172,6 +185,10 @@ def output_of(scenario, **variables):
 )
 def test_no_deadlock_and_the_same_bits(scenario, variables):
     assert output_of(scenario, **variables) == output_of("one_caller", PJRT_NPROC="1")
+
+
+def test_no_thread_stays_pinned():
+    assert output_of("calls_with_pauses").strip() == str({tuple(sorted(os.sched_getaffinity(0)))})
 
 
 def test_calls_do_not_grow_the_process():

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "cpu/isa/spin.h"
+#include "cpu/runtime/cores.h"
 #include "cpu/runtime/lookahead.h"
 
 namespace xdnn::cpu {
@@ -33,7 +34,7 @@ constexpr Index kWoken = 4;
 // Helpers that are at work, linger, or have been scheduled.
 std::atomic<Index> helper_count = 0;
 
-void serve();
+void serve(int wakers_core);
 
 void wait_briefly() {
   if (!prefetch_next_weights()) pause_spinning();
@@ -100,7 +101,7 @@ class Job {
     for (Index woken = 0; woken < kWoken && count + 1 < Index(ranges_.size());) {
       if (!helper_count.compare_exchange_weak(count, count + 1)) continue;
       try {
-        threads_.schedule(serve);
+        threads_.schedule([core = current_core()] { serve(core); });
       } catch (...) {
         --helper_count;
         throw;
@@ -171,11 +172,12 @@ bool linger(std::uint64_t posted) {
   return true;
 }
 
-void serve() {
+void serve(int wakers_core) {
   if (is_in_job) {  // The pool has run it at once.
     --helper_count;
     return;
   }
+  leave_core(wakers_core);
   is_in_job = true;
   std::uint32_t seen[kPostings] = {};
   std::uint64_t posted;
