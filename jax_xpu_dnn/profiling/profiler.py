@@ -10,10 +10,11 @@ from typing import Any
 import jax
 
 from jax_xpu_dnn import compat
-from jax_xpu_dnn.backends.ffi import FFI_TARGETS
+from jax_xpu_dnn.backends.ffi import CHAIN_TARGET, FFI_TARGETS
 from jax_xpu_dnn.backends.selection import Target
 from jax_xpu_dnn.core.arguments import flag, integer
 from jax_xpu_dnn.freezing.frozen import Frozen
+from jax_xpu_dnn.primitives.chains import chain_p
 from jax_xpu_dnn.profiling.measurement import Cost, measure
 from jax_xpu_dnn.profiling.tables import Profile, Timing
 from jax_xpu_dnn.transform import report
@@ -30,6 +31,15 @@ def _record(path: Path, layer: str, target: Target) -> report.Record | None:
     if record is None or any(eqn.primitive.name == "shard_map" for eqn in path):
         return record
     return dataclasses.replace(record, flops=record.flops // target.devices)
+
+
+def _as_one(layers: Sequence[report.Record]) -> report.Record:
+    """Those of a chain, which take turns within one call, and so have no times of their own."""
+    first, last = layers[0], layers[-1]
+    names = " to ".join(dict.fromkeys(filter(None, (first.layer, last.layer))))
+    shapes = first.shapes[0], *(x.shapes[1] for x in layers), last.shapes[-1]
+    flops = sum(x.flops for x in layers)
+    return report.Record("convolution_chain", shapes, "native", "depth first", "", (), names, flops)
 
 
 def _of_operation(record: report.Record, costs: Sequence[Cost]) -> Timing:
@@ -127,6 +137,10 @@ def profile(
         found = (_record(*each, traced.target) for each in named)
         records = {position: record for position, record in enumerate(found) if record}
         costs, seconds = measure(traced, runs=count, keeps_memory=True, is_frozen=is_frozen)
+        for position in {x.equation for x in costs if x.target == CHAIN_TARGET}:
+            if position is not None and (chain := named[position][0][-1]).primitive is chain_p:
+                inside = range(position + 1, position + 1 + len(chain.params["jaxpr"].eqns))
+                records[position] = _as_one([records.pop(i) for i in inside])
         rows = list(_rows([layer for _, layer in named], records, costs))
         if not with_stock:
             return Profile(rows, seconds)

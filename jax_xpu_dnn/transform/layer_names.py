@@ -17,6 +17,7 @@ from typing import NamedTuple
 from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
 
 from jax_xpu_dnn import compat
+from jax_xpu_dnn.primitives.chains import chain_p
 from jax_xpu_dnn.transform.graph.graph import variables
 from jax_xpu_dnn.transform.passes import contractions
 
@@ -61,7 +62,9 @@ class _Found(NamedTuple):
 
 def _scope(path: Path) -> str:
     """Without what JAX adds for an `einsum` or a checkpoint, and Equinox for a layer's class."""
-    names = (name for eqn in path for name in compat.scopes_of(eqn))
+    # The layers in a chain have kept their own scopes.
+    callers = (eqn for eqn in path[:-1] if eqn.primitive is not chain_p)
+    names = (name for eqn in (*callers, path[-1]) for name in compat.scopes_of(eqn))
     added = ("checkpoint", "rematted_computation")
     return "/".join(x for x in names if not ("->" in x or x in added or x.startswith("eqx.")))
 

@@ -66,6 +66,25 @@ def test_a_block_is_one_chain(shape, kernel, options):
     assert len(xdnn.explain(frozen)(x)) == 3
 
 
+def test_explain_names_a_chains_layers_and_profile_times_them_together(tmp_path):
+    def named(weights, x):
+        for name, w in zip(("expand", "taps", "project"), weights, strict=True):
+            with jax.named_scope(f"block/{name}"):
+                x = conv(x, w)
+        return x
+
+    expand, _, *others = block_weights((3, 3))
+    x = random((1, 131, 90, 8))
+    frozen = check(named, [expand, *others], x)
+    records = xdnn.explain(frozen)(x)
+    assert [each.layer for each in records] == ["block/expand", "block/taps", "block/project"]
+    (row,) = (each for each in xdnn.profile(frozen, runs=1)(x) if each.op != "other")
+    assert (row.layer, row.op) == ("block/expand to block/project", "convolution_chain")
+    assert row.flops == 2 * 131 * 90 * WIDE * (8 + 9 + 8) and row.seconds > 0
+    frozen.save(tmp_path / "model", x)
+    assert row.op in [each.op for each in xdnn.profile(xdnn.load(tmp_path / "model"), runs=1)(x)]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 def test_an_image_has_the_same_bits_in_a_chain_and_by_itself(dtype):
