@@ -10,20 +10,39 @@ namespace {
 struct FindDeltas {
   FloatArray output, remainder, doutput;
   Index depth;
+  const float* statistics;
   float* deltas;
 
   template <class Team>
   XDNN_DEVICE void operator()(Team team) const {
+    const Index row = team.number();
     LongSum sum;
     team.for_quads(depth, [&](Index column, int count) {
-      const Index index = team.number() * depth + column;
-      const Float4 y = output.load(index, count), dy = doutput.load(index, count);
-      const Float4 lost = remainder ? remainder.load(index, count) : Float4{};
-#pragma unroll
-      for (int i = 0; i < 4; ++i) sum.add((y[i] + lost[i]) * dy[i]);
+      for_terms(row * depth + column, count, [&](float y, float dy) { sum.add(y * dy); });
     });
     const float delta = team.sum(sum);
-    if (team.member() == 0) global(deltas)[team.number()] = delta;
+    if (team.member() == 0)
+      global(deltas)[row] = global(statistics)[2 * row + 1] == 1 ? in_order(row) : delta;
+  }
+
+  template <class Add>
+  XDNN_DEVICE void for_terms(Index index, int count, Add add) const {
+    const Float4 y = output.load(index, count), dy = doutput.load(index, count);
+    const Float4 lost = remainder ? remainder.load(index, count) : Float4{};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) add(y[i] + lost[i], dy[i]);
+  }
+
+  // For a row in which one key has all the weight. Summed as a tile sums, the delta cancels that
+  // key's dweight exactly.
+  XDNN_DEVICE float in_order(Index row) const {
+    float sum = 0;
+#pragma unroll 1
+    for (Index column = 0; column < depth; column += 4) {
+      for_terms(row * depth + column, int(smaller(depth - column, 4)),
+                [&](float y, float dy) { sum = multiply_add(dy, y, sum); });
+    }
+    return sum;
   }
 };
 
@@ -188,6 +207,7 @@ void run_backward(const Attention& problem, Stream& stream) {
                           {problem.remainder, value_depth},
                           doutput,
                           value_depth,
+                          floats(problem.statistics),
                           deltas},
                heads * layout.rows, value_depth, stream);
 
