@@ -173,7 +173,7 @@ class Calibration:
             for layer, seen in known.values():
                 key = layer.source, layer.origin, aval(layer.eqn.invars[1]).shape
                 totals.setdefault(key, np.zeros(2))
-                x = formats.get(layer.eqn.invars[0]) or Format.covering(seen.range_for(layer))  # type: ignore[arg-type]
+                x = storage.input_format(formats, layer, seen)
                 run = functools.partial(compare, key, layer.call, x, seen.mean)
                 replacements.append(Replacement(layer.eqn, run, layer.eqn.invars))
             return rebuild(graph, replacements)

@@ -74,7 +74,7 @@ def quantize(
         function: Any
         if id(eqn) in layers:
             layer, seen = layers[id(eqn)]
-            x = formats.get(operands[0]) or Format.covering(seen.range_for(layer))  # type: ignore[arg-type]
+            x = storage.input_format(formats, layer, seen)
             operands[0] = in_bytes(eqn, operands[0], x)
             residual = None if layer.residual is None else formats.get(layer.residual)
             if layer.residual and residual:

@@ -107,3 +107,8 @@ def formats(
             pending += new
         found |= dict.fromkeys(connected, Format.covering(joined(*(ranges[x] for x in connected))))
     return found
+
+
+def input_format(stored: Mapping[Var, Format], layer: Layer, seen: Seen) -> Format:
+    """The one that the layer's x is stored in, or else the one that it is rounded to."""
+    return stored.get(layer.eqn.invars[0]) or Format.covering(seen.range_for(layer))  # type: ignore[arg-type]
