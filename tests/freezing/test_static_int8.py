@@ -180,6 +180,22 @@ def test_the_report_finds_the_layer_to_leave_in_float(nnx, capsys):
     assert error(better(x, 900.0), expected) < 0.02 < error(frozen(x, 900.0), expected)
 
 
+@pytest.mark.parametrize("float_layers", [[], ["joined"]])
+def test_the_report_gives_the_error_beside_a_layer_in_float(backend, float_layers):
+    """While `joined` is quantized, its large inputs set the format of what `alone` reads too."""
+
+    def fn(w, x):
+        hidden = x @ w["first"]
+        return hidden @ w["alone"], jnp.concatenate([hidden, 20 * x]) @ w["joined"]
+
+    w = {name: random((32, 32)) / 6 for name in ("first", "alone", "joined")}
+    x = random((64, 32))
+    frozen = calibrated(fn, w, x, float_layers=["first", *float_layers])
+    (reported,) = (layer.error for layer in frozen.report() if layer.name == "alone")
+    assert reported == pytest.approx(error(frozen(x)[0], fn(w, x)[0]), rel=0.01)
+    assert (reported < 0.03) == bool(float_layers)
+
+
 @pytest.mark.slow
 def test_layers_in_loops_and_in_a_branch_that_never_ran():
     def fn(w, x):

@@ -114,6 +114,9 @@ class Calibration:
     def _name(self, source: int) -> str:
         return self._model.names.get(source, "a constant")
 
+    def _is_in_float(self, source: int) -> bool:
+        return self._name(source) in self._in_float
+
     def _observe(self, data: Iterable[Any]) -> tuple[Any, ...]:
         """Returns a copy of the first arguments."""
         watched, example = self._freeze(_passes_around(self._observations.watch)), None
@@ -136,7 +139,7 @@ class Calibration:
     def _quantize(self, graph: Graph, weights: Weights, context: Context) -> Graph:
         graph, found = layers.find(graph, weights, context)
         chosen, unseen = {}, []
-        for layer in (x for x in found if self._name(x.source) not in self._in_float):
+        for layer in (x for x in found if not self._is_in_float(x.source)):
             if seen := self._observations.of(layer):
                 chosen[id(layer.eqn)] = layer, seen
             else:
@@ -169,8 +172,11 @@ class Calibration:
         def measure(graph: Graph, weights: Weights, context: Context) -> Graph:
             graph, found = layers.find(graph, weights, context)
             known = {id(x.eqn): (x, seen) for x in found if (seen := self._observations.of(x))}
-            formats, replacements = storage.formats(graph, weights, known), []
+            chosen = {i: x for i, x in known.items() if not self._is_in_float(x[0].source)}
+            as_frozen, with_all = (storage.formats(graph, weights, x) for x in (chosen, known))
+            replacements = []
             for layer, seen in known.values():
+                formats = as_frozen if id(layer.eqn) in chosen else with_all
                 key = layer.source, layer.origin, aval(layer.eqn.invars[1]).shape
                 totals.setdefault(key, np.zeros(2))
                 x = storage.input_format(formats, layer, seen)
@@ -182,11 +188,10 @@ class Calibration:
         jax.effects_barrier()
         return ErrorReport(
             LayerError(
-                name,
+                self._name(source),
                 shape,
                 math.sqrt(error / exact) if exact else math.nan,
-                name not in self._in_float,
+                not self._is_in_float(source),
             )
             for (source, _, shape), (error, exact) in totals.items()
-            for name in [self._name(source)]
         )
