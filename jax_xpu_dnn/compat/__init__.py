@@ -71,7 +71,13 @@ from jax_xpu_dnn.compat.model_state import (
     nnx_rng_counts,
     nnx_unflattener,
 )
-from jax_xpu_dnn.compat.profiler import Event, Instruction, instructions, record_events
+from jax_xpu_dnn.compat.profiler import (
+    WITHOUT_COMMAND_BUFFERS,
+    Event,
+    Instruction,
+    instructions,
+    record_events,
+)
 from jax_xpu_dnn.compat.replacing_jit import compiled_count, forget_failed_calls, jit, replace_jit
 from jax_xpu_dnn.compat.rules import allow_jax_partitioning, set_checkify_rule, set_dead_code_rule
 from jax_xpu_dnn.compat.source_info import (
@@ -104,6 +110,7 @@ __all__ = [
     "ELEMENTWISE",
     "PER_AXIS_PARAMETERS",
     "REDUCTIONS",
+    "WITHOUT_COMMAND_BUFFERS",
     "Card",
     "Event",
     "FusedAttention",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 import re
 import tempfile
@@ -11,9 +12,14 @@ from typing import NamedTuple
 
 import jax
 
+# A GPU's trace gives the kernels in a command buffer that buffer's name, and not their own.
+WITHOUT_COMMAND_BUFFERS = {"xla_gpu_enable_command_buffer": ""}
+
+_RUN = "xdnn_run"
+
 
 class Event(NamedTuple):
-    """One execution of an instruction, in nanoseconds.
+    """One execution of an instruction, or on a GPU one of its kernels, in nanoseconds.
 
     On a CPU, an instruction may hand its work to other threads. Then `end` is only when it has done
     so. It was finished by `latest_end`, which XLA may record long after.
@@ -24,34 +30,51 @@ class Event(NamedTuple):
     start: float
     end: float
     latest_end: float
+    starts_execution: bool = True
 
 
-def record_events(module: str, run: Callable[[], object]) -> list[Event]:
-    """Those of the program with this name while `run` runs, in the order of their starts."""
+def record_events(module: str, run: Callable[[], object], runs: int) -> list[Event]:
+    """Those of the program with this name in so many calls, in the order of their starts."""
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, profiler_options=options):
-            run()
+            for _ in range(runs):
+                with jax.profiler.TraceAnnotation(_RUN):
+                    jax.block_until_ready(run())
         (file,) = Path(folder).rglob("*.xplane.pb")
         planes = list(jax.profiler.ProfileData.from_file(str(file)).planes)
-    on_devices = [plane for plane in planes if plane.name.startswith("/device:")]
-    return _events(on_devices, module) or _events(planes, module)
+    everywhere = _in_order(planes)
+    on_devices = _in_order([plane for plane in planes if plane.name.startswith("/device:")])
+    later_runs = [each.start_ns for each in everywhere if each.name == _RUN][1:]
+    return _events(on_devices, module, later_runs) or _events(everywhere, module, later_runs)
 
 
-def _events(planes: list[jax.profiler.ProfilePlane], module: str) -> list[Event]:
+def _in_order(planes: list[jax.profiler.ProfilePlane]) -> list[jax.profiler.ProfileEvent]:
     recorded = (event for plane in planes for line in plane.lines for event in line.events)
+    return sorted(recorded, key=lambda event: event.start_ns)
+
+
+def _events(
+    recorded: list[jax.profiler.ProfileEvent], module: str, later_runs: list[float]
+) -> list[Event]:
+    """`later_runs` has the start of each run after the first."""
     events: list[Event] = []
     unfinished: dict[str, list[int]] = {}
-    for each in sorted(recorded, key=lambda event: event.start_ns):
+    executions = set()
+    for each in recorded:
         if each.name.startswith("end: "):
             if positions := unfinished.get(each.name.removeprefix("end: ")):
                 position = positions.pop()
                 events[position] = events[position]._replace(latest_end=each.start_ns)
         elif (stats := dict(each.stats)).get("hlo_module") == module:
-            name, end = str(stats["hlo_op"]), each.start_ns + each.duration_ns
+            name, start, end = str(stats["hlo_op"]), each.start_ns, each.end_ns
+            # On a GPU, the kernels of one execution share this number.
+            execution = name, stats.get("scope_range_id", len(events))
+            run = bisect.bisect(later_runs, start)
             unfinished.setdefault(name, []).append(len(events))
-            events.append(Event(name, int(stats.get("run_id", 0)), each.start_ns, end, end))
+            events.append(Event(name, run, start, end, end, execution not in executions))
+            executions.add(execution)
     return events
 
 

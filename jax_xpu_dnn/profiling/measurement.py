@@ -105,7 +105,8 @@ def _costs(text: str, events: Sequence[compat.Event], eqns: Sequence[Any]) -> li
     for event, share in zip(events, timeline.shares(events, containers), strict=True):
         by_run[event.run][event.instruction] += share * 1e-9
     equations, costs = _equations([*instructions.values()], eqns), []
-    for name, count in collections.Counter(event.instruction for event in events).items():
+    counts = collections.Counter(x.instruction for x in events if x.starts_execution)
+    for name, count in counts.items():
         executions, size = -(-count // len(by_run)), 0
         target = instructions[name].target if name in instructions else ""
         if target == spares.TARGET:  # It only returns the kept memory.
@@ -143,13 +144,14 @@ def measure(traced: Traced, *, runs: int, keeps_memory: bool, is_frozen: bool) -
         keeper = Keeper(plain, with_spares, goes_with_function=False)
         call = functools.partial(keeper.call, operands, {}, operands, Claim())
 
-    def times(count: int) -> list[float]:
-        ends = [time.perf_counter()]
-        for _ in range(count):
-            jax.block_until_ready(call())
-            ends.append(time.perf_counter())
-        return [end - start for start, end in itertools.pairwise(ends)]
-
-    seconds = statistics.median(times(_WARM_UPS + runs)[_WARM_UPS:])
-    events = compat.record_events("jit_xdnn_profiled", functools.partial(times, runs))
+    ends = [time.perf_counter()]
+    for _ in range(_WARM_UPS + runs):
+        jax.block_until_ready(call())
+        ends.append(time.perf_counter())
+    seconds = statistics.median(end - start for start, end in itertools.pairwise(ends[_WARM_UPS:]))
+    if traced.target.platform != "cpu":
+        one_by_one = compiled(function, compiler_options=compat.WITHOUT_COMMAND_BUFFERS)
+        call = functools.partial(one_by_one, *operands)
+        jax.block_until_ready(call())
+    events = compat.record_events("jit_xdnn_profiled", call, runs)
     return Measurement(_costs(called[0].as_text(), events, eqns), seconds)

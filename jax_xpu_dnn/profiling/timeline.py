@@ -27,7 +27,7 @@ def shares(events: Sequence[Event], containers: Collection[str]) -> list[float]:
                 running.append(upcoming)
             upcoming += 1
         running = [i for i in running if events[i].end > now]
-        while unfinished and max(events[unfinished[-1]][-2:]) <= now:
+        while unfinished and max((last := events[unfinished[-1]]).end, last.latest_end) <= now:
             unfinished.pop()
         owners = running or unfinished[-1:]
         for i in owners:

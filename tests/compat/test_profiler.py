@@ -19,9 +19,7 @@ def test_events_lead_to_instructions_and_those_to_their_scopes():
     function, constants = compat.with_constants_as_inputs(marked)
     function.__name__ = "waves"
     compiled = jax.jit(function).lower(*constants, x).compile()
-    events = compat.record_events(
-        "jit_waves", lambda: [jax.block_until_ready(compiled(*constants, x)) for _ in range(2)]
-    )
+    events = compat.record_events("jit_waves", lambda: compiled(*constants, x), 2)
     instructions = {each.name: each for each in compat.instructions(compiled.as_text())}
     sines = [each for each in events if "in_sin" in instructions[each.instruction].scopes]
     assert (len(sines), len({each.run for each in sines})) == (6, 2), "events have another form"

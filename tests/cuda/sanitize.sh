@@ -7,7 +7,7 @@ shift
 # Each buffer is an allocation of its own, so that an access past its end is seen.
 export XLA_PYTHON_CLIENT_ALLOCATOR=platform
 for tool in ${TOOLS:-memcheck racecheck synccheck}; do
-  compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no \
+  compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no --launch-timeout 120 \
     --kernel-name kns=xdnn "$python" -m pytest --backends native -q \
     tests/cuda/test_tuned_{kernels,norms}.py tests/cuda/test_normalized_inputs.py \
     tests/gpu/test_matrix_units.py \
