@@ -107,5 +107,5 @@ def lower(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], call: Call) ->
     """
     workspace = jax.core.ShapedArray((plan(call, ctx.avals_in).workspace,), np.uint8)
     ctx = ctx.replace(avals_out=[*ctx.avals_out, workspace])
-    target = f"jax_xpu_dnn_workspace_{call.problem.name}"
+    target = f"{ffi.TARGET_PREFIX}workspace_{call.problem.name}"
     return [*ffi.lower(ctx, operands, call, target=target)][:-1]

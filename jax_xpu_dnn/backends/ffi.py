@@ -19,14 +19,16 @@ from jax_xpu_dnn.core.call import Call
 from jax_xpu_dnn.core.factor import Factor
 from jax_xpu_dnn.operations.packed import TYPES, Packed
 
+TARGET_PREFIX = "jax_xpu_dnn_"  # The target of each of our custom calls begins with it.
+
 _PREFIXES = {
-    "auto": "jax_xpu_dnn_",
-    "native": "jax_xpu_dnn_",
-    "sycl": "jax_xpu_dnn_sycl_",
-    "onednn": "jax_xpu_dnn_onednn_",
+    "auto": TARGET_PREFIX,
+    "native": TARGET_PREFIX,
+    "sycl": f"{TARGET_PREFIX}sycl_",
+    "onednn": f"{TARGET_PREFIX}onednn_",
 }
 
-CHAIN_TARGET = "jax_xpu_dnn_convolution_chain"
+CHAIN_TARGET = f"{TARGET_PREFIX}convolution_chain"
 
 FFI_TARGETS = (
     *(prefix + name for prefix in sorted(set(_PREFIXES.values())) for name in operations.NAMES),

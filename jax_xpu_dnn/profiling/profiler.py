@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from jax_xpu_dnn import compat
-from jax_xpu_dnn.backends.ffi import CHAIN_TARGET
+from jax_xpu_dnn.backends.ffi import CHAIN_TARGET, TARGET_PREFIX
 from jax_xpu_dnn.backends.selection import Target
 from jax_xpu_dnn.core.arguments import flag, integer
 from jax_xpu_dnn.freezing.frozen import Frozen
@@ -23,8 +23,6 @@ from jax_xpu_dnn.transform.layer_names import Path, layer_names
 
 # A row of XLA's names this many of its slowest instructions.
 _MOST_NAMED = 3
-
-_OUR_CALLS = "jax_xpu_dnn_"  # How their targets begin.
 
 
 def _record(path: Path, layer: str, target: Target) -> report.Record | None:
@@ -54,7 +52,7 @@ def _of_operation(record: report.Record, costs: Sequence[Cost]) -> Timing:
 
 def _of_hidden_call(layer: str, cost: Cost) -> Timing:
     """One of ours in an exported program, such as a loaded model, which has no equations."""
-    op = cost.target.removeprefix(_OUR_CALLS)
+    op = cost.target.removeprefix(TARGET_PREFIX)
     return Timing(layer, op, (), "native", "", cost.executions, cost.seconds, 0, cost.bytes)
 
 
@@ -75,13 +73,13 @@ def _rows(
     for cost in costs:
         record = records.get(cost.equation)  # type: ignore[arg-type]
         # XLA's copies for one of our calls are not that call's time.
-        is_own = record and (record.backend == "xla" or cost.target.startswith(_OUR_CALLS))
+        is_own = record and (record.backend == "xla" or cost.target.startswith(TARGET_PREFIX))
         (own if is_own else others)[cost.equation].append(cost)  # type: ignore[index]
 
     between = collections.defaultdict[str, list[Cost]](list)
     for position, layer in [*enumerate(layers), (None, "")]:
         for cost in others.get(position, ()):
-            if cost.target.startswith(_OUR_CALLS):
+            if cost.target.startswith(TARGET_PREFIX):
                 yield _of_hidden_call(layer, cost)
             else:
                 between[layer].append(cost)
