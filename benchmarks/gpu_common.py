@@ -9,23 +9,19 @@ import importlib.metadata
 import itertools
 import math
 import os
-import statistics
-import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from benchmarks import common
+from benchmarks import common, gpu_kernels
 from models import timing
 
 T = TypeVar("T")
 
 _TRIAL_SECONDS = 0.01
-_PROFILED_CALLS = 5
 
 
 def start_beside_torch() -> str:
@@ -117,31 +113,6 @@ def measure(runs: Mapping[str, timing.Run], seconds: float) -> dict[str, float]:
     return timing.take_turns(turns, seconds)
 
 
-def kernel_seconds(
-    runs: Mapping[str, timing.Run], once: Callable[[timing.Run], float] = timing.once
-) -> dict[str, float]:
-    """For each run, the median time of a call's kernels on the GPU. The runs take turns."""
-    options = jax.profiler.ProfileOptions()
-    options.python_tracer_level, options.enable_hlo_proto = 0, False
-    with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder, profiler_options=options):
-            for name, run in [*runs.items()] * _PROFILED_CALLS:
-                with jax.profiler.TraceAnnotation(name):
-                    once(run)
-        profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
-    kernels, calls = [], []
-    for plane in profile.planes:
-        for line in plane.lines:
-            if "GPU" in plane.name and "Stream" in line.name:
-                kernels += [(event.start_ns, event.duration_ns) for event in line.events]
-            calls += [event for event in line.events if event.name in runs]
-    times: dict[str, list[float]] = {name: [] for name in runs}
-    for call in calls:
-        own = (length for start, length in kernels if call.start_ns <= start < call.end_ns)
-        times[call.name].append(sum(own) / 1e9)
-    return {name: statistics.median(each) for name, each in times.items()}
-
-
 def kernel_seconds_beside_torch(runs: Mapping[str, timing.Run]) -> dict[str, float]:
     """JAX's profiler sees PyTorch's kernels too."""
-    return kernel_seconds(runs, functools.partial(_mean_time, calls=1))
+    return gpu_kernels.seconds(runs, functools.partial(_mean_time, calls=1))

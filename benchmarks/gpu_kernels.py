@@ -4,14 +4,14 @@ import collections
 import dataclasses
 import re
 import statistics
-import tempfile
-from pathlib import Path
 
 import jax
-from jax.profiler import ProfileData
 
 from benchmarks import steps
+from jax_xpu_dnn import compat
 from models import timing
+
+_CALLS = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,28 +21,31 @@ class Kernel:
     microseconds: float
 
 
-def _launches(run, calls):
-    options = jax.profiler.ProfileOptions()
-    options.python_tracer_level, options.enable_hlo_proto = 0, False
-    with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder, profiler_options=options):
-            for _ in range(calls):
-                timing.once(run)
-        data = ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
-    lines = (line for plane in data.planes if "GPU" in plane.name for line in plane.lines)
-    events = (event for line in lines if "Stream" in line.name for event in line.events)
-    return sorted(events, key=lambda event: event.start_ns)
+def seconds(runs, once=timing.once):
+    """For each run, the median time of all the kernels of a call. The runs take turns."""
+
+    def take_turns():
+        for name, run in [*runs.items()] * _CALLS:
+            with jax.profiler.TraceAnnotation(name):
+                once(run)
+
+    everywhere, kernels = compat.record_trace(take_turns)
+    times = {name: [] for name in runs}
+    for call in (event for event in everywhere if event.name in runs):
+        own = (x.duration_ns for x in kernels if call.start_ns <= x.start_ns < call.end_ns)
+        times[call.name].append(sum(own) / 1e9)
+    return {name: statistics.median(each) for name, each in times.items()}
 
 
-def record(run, calls=5):
+def record(run):
     """The kernels of one call in their order, each with its median time."""
     timing.once(run)
-    launches, by_name = _launches(run, calls), collections.defaultdict(list)
-    for event in launches:
+    by_name = collections.defaultdict(list)
+    for event in compat.record_trace(lambda: [timing.once(run) for _ in range(_CALLS)]).on_devices:
         by_name[event.name].append(event)
     firsts = []
     for events in by_name.values():
-        count = max(1, len(events) // calls)
+        count = max(1, len(events) // _CALLS)
         for index, event in enumerate(events[:count]):
             time = statistics.median(each.duration_ns for each in events[index::count]) / 1e3
             kernel = Kernel(event.name, str(dict(event.stats).get("hlo_op", "")), time)

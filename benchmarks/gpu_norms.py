@@ -16,7 +16,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks import common, gpu_common
+from benchmarks import common, gpu_common, gpu_kernels
 from benchmarks.norm_cases import ChannelNorm, RowNorm
 from models import timing
 
@@ -89,7 +89,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     runs = {"copy": common.compiled(jnp.negative, source)}
     for name, (ours, stock, *_) in rows.items():
         runs |= {f"our {name}": ours, f"stock {name}": stock}
-    times = gpu_common.kernel_seconds(runs)
+    times = gpu_kernels.seconds(runs)
     copy_rate = 2 * source.nbytes / times["copy"]
 
     device = jax.devices()[0].device_kind

@@ -7,15 +7,13 @@ import functools
 import math
 import re
 import resource
-import tempfile
-from pathlib import Path
 
 import jax
 import jax.extend
-from jax.profiler import ProfileData
 
 import jax_xpu_dnn as xdnn
 from benchmarks.common import DTYPES
+from jax_xpu_dnn import compat
 from models import timing, zoo
 
 _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%?([\w.-]+) = (.*?) ([\w-]+)\((.*?)\)(.*)$", re.MULTILINE)
@@ -50,16 +48,6 @@ def _largest_program():
     programs = jax.extend.backend.get_backend().live_executables()
     largest = max(programs, key=lambda x: x.get_compiled_memory_stats().argument_size_in_bytes)
     return largest.hlo_modules()[0].to_string()
-
-
-def _events(run):
-    options = jax.profiler.ProfileOptions()
-    options.python_tracer_level = 0
-    with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder, profiler_options=options):
-            timing.once(run)
-        data = ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
-    return [event for plane in data.planes for line in plane.lines for event in line.events]
 
 
 def _spans(events, instructions):
@@ -102,7 +90,8 @@ def profile(step, args, *, calls=3, rows=25):
     seconds = min(timing.once(run) for _ in range(calls))
     faults = (resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults) // calls
     instructions = instructions_of(_largest_program())
-    profiles = (_shares(_spans(_events(run), instructions)) for _ in range(calls))
+    traces = (compat.record_trace(lambda: timing.once(run)) for _ in range(calls))
+    profiles = (_shares(_spans(trace.everywhere, instructions)) for trace in traces)
     shares = sum(profiles, collections.Counter())
     print(
         f"{timing.milliseconds(seconds)} ms and {faults} page faults a step. In the profile, "

@@ -77,6 +77,7 @@ from jax_xpu_dnn.compat.profiler import (
     Instruction,
     instructions,
     record_events,
+    record_trace,
 )
 from jax_xpu_dnn.compat.replacing_jit import compiled_count, forget_failed_calls, jit, replace_jit
 from jax_xpu_dnn.compat.rules import allow_jax_partitioning, set_checkify_rule, set_dead_code_rule
@@ -170,6 +171,7 @@ __all__ = [
     "pruned",
     "reads_symbolic_size",
     "record_events",
+    "record_trace",
     "refuses_handler",
     "replace_jit",
     "runs_at_once",

@@ -33,26 +33,42 @@ class Event(NamedTuple):
     starts_execution: bool = True
 
 
-def record_events(module: str, run: Callable[[], object], runs: int) -> list[Event]:
-    """Those of the program with this name in so many calls, in the order of their starts."""
+class Trace(NamedTuple):
+    """What the profiler recorded, in the order of the starts."""
+
+    everywhere: list[jax.profiler.ProfileEvent]
+    on_devices: list[jax.profiler.ProfileEvent]  # The kernels and copies in a GPU's streams.
+
+
+def record_trace(run: Callable[[], object]) -> Trace:
+    """`run` must wait for its results."""
     options = jax.profiler.ProfileOptions()
-    options.python_tracer_level = 0
+    options.python_tracer_level, options.enable_hlo_proto = 0, False
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, profiler_options=options):
-            for _ in range(runs):
-                with jax.profiler.TraceAnnotation(_RUN):
-                    jax.block_until_ready(run())
+            run()
         (file,) = Path(folder).rglob("*.xplane.pb")
         planes = list(jax.profiler.ProfileData.from_file(str(file)).planes)
-    everywhere = _in_order(planes)
-    on_devices = _in_order([plane for plane in planes if plane.name.startswith("/device:")])
-    later_runs = [each.start_ns for each in everywhere if each.name == _RUN][1:]
-    return _events(on_devices, module, later_runs) or _events(everywhere, module, later_runs)
+    devices = [plane for plane in planes if plane.name.startswith("/device:")]
+    return Trace(_in_order(planes), _in_order(devices))
 
 
 def _in_order(planes: list[jax.profiler.ProfilePlane]) -> list[jax.profiler.ProfileEvent]:
     recorded = (event for plane in planes for line in plane.lines for event in line.events)
     return sorted(recorded, key=lambda event: event.start_ns)
+
+
+def record_events(module: str, run: Callable[[], object], runs: int) -> list[Event]:
+    """Those of the program with this name in so many calls, in the order of their starts."""
+
+    def run_all() -> None:
+        for _ in range(runs):
+            with jax.profiler.TraceAnnotation(_RUN):
+                jax.block_until_ready(run())
+
+    everywhere, on_devices = record_trace(run_all)
+    later_runs = [each.start_ns for each in everywhere if each.name == _RUN][1:]
+    return _events(on_devices, module, later_runs) or _events(everywhere, module, later_runs)
 
 
 def _events(
