@@ -225,12 +225,12 @@ class Layer:
         return link.operands[0] if link and link.name == "add" else None
 
     def _weights_with_bias(self, arrays, names):
-        """The weights, if the first step adds one value a feature, and both are differentiated.
+        """The weights, if the first step adds one float a feature, and both are differentiated.
 
         As in a Flax layer, the bias is then differentiated with the sums, in their type.
         """
         bias, weights = self._first_operand, self.factors[B]
-        if not bias or not all(map(is_float, self.types)) or self.real_type == F64:
+        if not bias or bias.scale or not all(map(is_float, self.types)) or self.real_type == F64:
             return None
         name, shape = self.operation.name, self.operation.shapes[B]
         is_one_matrix = len(shape) >= 2 and math.prod(shape[:-2]) == 1
