@@ -59,6 +59,11 @@ def using_isa(name):
         cpu.extension().use_isa(before)
 
 
+def without_tf32():
+    """A context for bounds that count on f32 products, which a GPU rounds by default."""
+    return jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest")
+
+
 @dataclasses.dataclass(frozen=True)
 class Backend:
     """A named backend. Ours for the CPU runs everything on each of `isas`, or on all it can."""

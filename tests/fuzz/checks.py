@@ -19,7 +19,7 @@ from jax_xpu_dnn.transform.graph.graph import aval, distinct
 from jax_xpu_dnn.transform.passes.contractions import call_of
 from tests.fuzz.estimates import disagreement
 from tests.fuzz.programs import Program
-from tests.harness import Backend, using_isa
+from tests.harness import Backend, using_isa, without_tf32
 
 CASES_PER_TASK = 25
 
@@ -165,9 +165,7 @@ def check(seeds, backend: Backend):
         else:
             groups[program.needs_x64, "eager" in program.transformations].append(program)
             outcome.counts["cases", backend.name] += 1
-    # The bounds leave no room for TF32.
-    precision = None if _platform() == "cpu" else "highest"
-    with xdnn.use_backend(backend.name), jax.default_matmul_precision(precision):
+    with xdnn.use_backend(backend.name), without_tf32():
         for (x64, _), programs in groups.items():
             with jax.enable_x64(x64):
                 outcome.add(_check_together(programs, backend))

@@ -136,9 +136,6 @@ def _parse():
 
 def main():
     options = _parse()
-    # The workers inherit these. They share the cores, and perhaps a GPU.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     seeds = range(options.seed, options.seed + options.cases)
     per_task = _suite(options).CASES_PER_TASK
     tasks = collections.deque(

@@ -15,6 +15,8 @@ from tests.harness import BF16, F16, F32, I8, U8
 from tests.quantization import group_oracle
 
 _RELATIVE = 2e-6
+# A GPU's quotient is off by up to two units in the last place, so near ties may round either way.
+_DIVISION = 0 if jax.default_backend() == "cpu" else 2.0**-22
 
 
 def _side(rng):
@@ -39,6 +41,7 @@ class _Case:
         if self._in_cells:
             values, scales = group_oracle.stack(1, depth, self._columns, rng.choice([4, 8]))
             self.arrays = x, values, scales
+            doubt = abs(group_oracle.rounded(x, _DIVISION) - group_oracle.rounded(x, -_DIVISION))
             x, w = group_oracle.rounded(x), group_oracle.decoded(values[0], scales[0])
         else:
             shape = (self._columns, depth) if self._transposed else (depth, self._columns)
@@ -47,9 +50,9 @@ class _Case:
             quantized = group_oracle.weights(shape, dtype, *blocks, rng.choice([F32, BF16, F16]))
             self.arrays = x, quantized
             x, w = map(group_oracle.real, self.arrays)
-            w = w.T if self._transposed else w
+            w, doubt = w.T if self._transposed else w, 0
         w = w[:, : self._columns]
-        self._estimate = Estimate(x @ w, _RELATIVE * abs(finite(x)) @ abs(w))
+        self._estimate = Estimate(x @ w, (_RELATIVE * abs(finite(x)) + finite(doubt)) @ abs(w))
 
     def __str__(self):
         arrays = ", ".join(f"{x.dtype}{list(x.shape)}" for x in jax.tree.leaves(self.arrays))
@@ -60,7 +63,8 @@ class _Case:
 
     def run(self, x, *weights):
         if self._in_cells:
-            return group_oracle.multiply(x, *weights, 0, self._columns)
+            with harness.without_tf32():
+                return group_oracle.multiply(x, *weights, 0, self._columns)
         return xdnn.matmul(x, *weights, transpose_b=self._transposed, out_dtype=F32)
 
 

@@ -51,12 +51,16 @@ def decoded(values, scales):
     return integers * scales[n // 16, k // 32, n % 16].astype(float)
 
 
-def rounded(x):
-    """Rows of activations as a matmul by cells sees them, padded to whole groups."""
+def rounded(x, error=0):
+    """Rows of activations as a matmul by cells sees them, padded to whole groups.
+
+    `error` is the relative error of the factor that takes a group's largest value to 127.
+    """
     groups = np.pad(x.astype(F32), [(0, 0), (0, -x.shape[1] % 32)]).reshape(len(x), -1, 32)
     largest = abs(groups).max(-1, keepdims=True)
     with np.errstate(all="ignore"):
-        found = np.round(groups * (np.float32(127) / largest)) * (largest.astype(float) / 127)
+        factor = np.float32(127) / largest * np.float32(1 + error)
+        found = np.round(groups * factor) * (largest.astype(float) / 127)
     return np.where(largest == 0, 0, found).reshape(len(x), -1)
 
 

@@ -19,7 +19,7 @@ from jax_xpu_dnn.transform.passes.contractions import call_of
 from tests.fuzz.checks import Outcome, isas_of, quick_compilation, using
 from tests.fuzz.whole import rounding
 from tests.fuzz.whole.programs import Program
-from tests.harness import BF16
+from tests.harness import BF16, without_tf32
 from tests.oracle import real
 
 _TIMES_JIT = 4
@@ -130,13 +130,12 @@ class Suite:
     def check(self, seeds, backend):
         """Runs the programs of `seeds`, and describes each that fails."""
         outcome = Outcome()
-        precision = None if jax.default_backend() == "cpu" else "highest"  # No room for TF32.
         for seed in seeds:
             program = self.draw(seed)
             outcome.counts["cases", backend.name] += 1
             outcome.counts.update(("blocks", name) for name in program.plan.blocks)
             try:
-                with jax.default_matmul_precision(precision):
+                with without_tf32():
                     problem = next(_problems(program, backend, self.runs, outcome.counts), None)
             except Exception:
                 problem = traceback.format_exc(limit=-4, chain=False)
