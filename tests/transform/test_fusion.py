@@ -151,7 +151,10 @@ def test_weak_and_integer_types_stay():
         return lax.dot(weak, weak) + 1, lax.dot(weak, weak) * BIAS, a @ b + 100, wide + 1
 
     a = jnp.arange(16, dtype=np.int8).reshape(4, 4) * 7
-    assert_same(xdnn.accelerate(products)(a, a), jax.jit(products)(a, a), tolerance=1e-7)
+    # On a GPU without autotuning, stock jax 0.11.2 doubles `wide`.
+    with jax.default_device("cpu"):
+        expected = jax.jit(products)(a, a)
+    assert_same(xdnn.accelerate(products)(a, a), expected, tolerance=1e-7)
 
 
 def test_a_loop_adds_to_its_running_gradient_in_xla():
