@@ -117,6 +117,37 @@ def test_quantized_weights_and_an_epilogue(units, dtype):
     units.check(lambda *args: xdnn.matmul(*args, post_ops="tanh"), (a, b, bias), expected)
 
 
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+@pytest.mark.parametrize("byte", [I8, U8], ids=str)
+def test_a_byte_less_its_zero_point_keeps_nine_bits(units, dtype, byte):
+    """In either factor. An infinity in the other stays one, and padding stays 0."""
+    zeros = np.resize([-255, 255, 3, -130, 0], 70)
+    a = np.round(4 * random((100, 600), F32)).astype(dtype)
+    a[0, 0] = np.inf
+    values = random((600, 70), byte)
+    b, transposed = (
+        xdnn.Quantized(values, 1.0, zeros),
+        xdnn.Quantized(values.T, 1.0, zeros[:, None]),
+    )
+    case = Case((3, 7, 6, 48), 70, padding=1)
+    x = xdnn.Quantized(random(case.x, byte), 1.0, zeros[:3].reshape(3, 1, 1, 1))
+    w = np.round(4 * random(case.w, F32)).astype(dtype)
+
+    def products(a, b, transposed, x, w):
+        return [
+            xdnn.matmul(a, b, out_dtype=F32),
+            xdnn.matmul(transposed, a, transpose_b=True, out_dtype=F32),
+            xdnn.convolution(x, w, out_dtype=F32, **case.options),
+        ]
+
+    arrays = a, b, transposed, x, w
+    assert [name_of(units) in call.kernel for call in xdnn.explain(products)(*arrays)] == [True] * 3
+    with np.errstate(invalid="ignore"):
+        sums = np.einsum("ik,kj->ij", oracle.real(a), oracle.dequantize(b))
+    layer = oracle.convolution(oracle.dequantize(x), oracle.real(w), **case.geometry)
+    units.check(products, arrays, [sums, sums.T, layer], slack=0)
+
+
 def test_other_types_are_left_alone(units):
     for types in [(F32, F32), (F32, I8), (BF16, F32), (BF16, F16)]:
         assert name_of(units) not in kernel_of(128, 64, 64, *types)

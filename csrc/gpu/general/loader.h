@@ -46,6 +46,7 @@ class Loader {
   using Element = typename Panel::Element;
   using Vector = Pack<std::uint32_t, 4>;
   static constexpr bool kBytes = sizeof(Element) == 1;
+  static constexpr bool kBFloat16 = std::is_same_v<Element, BFloat16>;
   static constexpr unsigned kLines = Panel::kLines, kDepth = Panel::kDepth;
   static constexpr unsigned kWidth = sizeof(Vector) / sizeof(Element);
   static constexpr unsigned kVectors = kLines * kDepth / kWidth;
@@ -71,7 +72,8 @@ class Loader {
                                any_line(item, [&](int line) { return offset(line) != 0; }))),
         bounds_(bounds),
         thread_(unsigned(item.thread()) % kThreads),
-        vectors_(kMovesVectors && access.vectors && is_stored_as_element(factor.type)) {}
+        vectors_(kMovesVectors && access.vectors && is_stored_as_element(factor.type)),
+        in_halves_(kBFloat16 && has_far_zero_point(item)) {}
 
   // Whether the factor's bytes are copied as they are.
   XDNN_DEVICE bool is_plain() const { return vectors_ && !has_offsets; }
@@ -116,22 +118,29 @@ class Loader {
     return wanted < -128 ? -128 : wanted > 127 ? 127 : wanted;
   }
 
-  // A zero point may lie outside its type's range. The panels, less `nearest`, then lack the
-  // difference in each element but the padding. If so, this returns true, and from then on the
-  // panels hold that difference, plus `nearest`, for a second pass along K.
-  XDNN_DEVICE bool turn_to_differences(Item item) {
-    if (!kBytes || differences_ || !has_offsets) return false;
-    differences_ = any_line(item, [&](int line) { return offset(line) != nearest(line); });
-    vectors_ = false;
-    return differences_;
+  // A zero point may lie outside its type's range. Two kinds of panel then need a second pass along
+  // K. If so, this returns true once, and from then on the panels hold what the first pass lacked:
+  // - The left factor's bytes, less `nearest`, lack the zero point's distance from it in each
+  //   element but the padding. They now hold that distance, plus `nearest`.
+  // - A byte less such a zero point has 9 bits, and bf16 keeps 8. So each pass takes about half of
+  //   the value. Unlike a remainder, a half is not 0, which would make NaN of an infinite partner.
+  XDNN_DEVICE bool start_second_pass(Item item) {
+    if (second_pass_) return false;
+    if constexpr (kBytes && kIsLeft) {
+      if (!has_offsets) return false;
+      vectors_ = false;
+      return second_pass_ = has_far_zero_point(item);
+    } else {
+      return second_pass_ = kBFloat16 && in_halves_;
+    }
   }
 
  private:
   static XDNN_DEVICE bool is_stored_as_element(DType type) {
     if (kBytes) return true;
-    return type == (std::is_same_v<Element, float>      ? DType::kF32
-                    : std::is_same_v<Element, BFloat16> ? DType::kBF16
-                                                        : DType::kF16);
+    return type == (std::is_same_v<Element, float> ? DType::kF32
+                    : kBFloat16                    ? DType::kBF16
+                                                   : DType::kF16);
   }
 
   template <class Test>
@@ -140,6 +149,10 @@ class Loader {
     bool found = false;
     for (unsigned line = item.thread(); line < kLines; line += kThreads) found |= test(line);
     return item.any(found);
+  }
+
+  XDNN_DEVICE bool has_far_zero_point(Item item) const {
+    return any_line(item, [&](int line) { return offset(line) != nearest(line); });
   }
 
   XDNN_DEVICE int to_signed() const { return factor.type == DType::kU8 ? -128 : 0; }
@@ -272,9 +285,15 @@ class Loader {
     if constexpr (kBytes) {
       if (!has_offsets) return Element(value);
       if (!real) return Element(nearest(line));
-      return Element(differences_ ? 2 * nearest(line) - offset(line) : int(value) + to_signed());
+      return Element(second_pass_ ? 2 * nearest(line) - offset(line) : int(value) + to_signed());
     } else {
       if (real && factor.zero) value -= lines.zero[line];
+      if constexpr (kBFloat16) {
+        if (in_halves_) {
+          const float half = widen(narrow<Element>(value / 2));
+          value = second_pass_ ? value - half : half;
+        }
+      }
       if constexpr (std::is_integral_v<Element>)
         return Element(value);
       else
@@ -284,7 +303,8 @@ class Loader {
 
   const Bounds& bounds_;
   const unsigned thread_;
-  bool vectors_, differences_ = false;
+  bool vectors_, second_pass_ = false;
+  const bool in_halves_;
   Vector held_[kHeld];
   Reach<Word> own_lines_[kHeld];
 };

@@ -65,7 +65,7 @@ class MatrixMicrokernel {
     ByteOffsets<kInteger ? kRows : 4, kInteger ? kColumns : 4, kThreads> offsets;
   };
 
-  // The difference of two bytes is exact in either 16-bit type, so weight-only products fit too.
+  // The loaders keep a byte less its zero point exact, so weight-only products fit too.
   static bool takes(DType lhs, DType rhs) {
     constexpr DType kType = std::is_same_v<Element, BFloat16> ? DType::kBF16 : DType::kF16;
     const auto fits = [](DType type) { return is_byte(type) || type == kType; };

@@ -107,7 +107,7 @@ struct TileLoop {
     if (Microkernel::kPlainLoops == 0 || !lhs.is_plain() || !rhs.is_plain()) {
       while (true) {
         run(std::false_type{}, along_depth);
-        if (!lhs.turn_to_differences(item)) break;
+        if (!lhs.start_second_pass(item) && !rhs.start_second_pass(item)) break;
         locate_terms(item, memory, first, 0, terms);
         synchronize(item);
       }
