@@ -131,7 +131,7 @@ class Loader {
       vectors_ = false;
       return second_pass_ = has_far_zero_point(item);
     } else {
-      return second_pass_ = kBFloat16 && in_halves_;
+      return second_pass_ = in_halves_;
     }
   }
 
