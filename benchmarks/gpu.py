@@ -150,15 +150,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--kernel-time", action="store_true", help="leave out the time that calls take on the host"
     )
-    gpu_common.add_tuning_option(parser)
     options = parser.parse_args(argv)
     tables = {file.name: _rows(file, options) for file in options.file}
     print(f"Microseconds, {options.dtype}, on {gpu_common.start_beside_torch()}.")
     common.torch().set_float32_matmul_precision("high")  # TF32, as in its convolutions and in JAX.
     all_rows = [row for rows in tables.values() for row in rows]
-    times = functools.partial(_times, programs=_compile(all_rows, options), options=options)
-    tune = functools.partial(_tune, options=options)
-    measured = gpu_common.after_tuning(all_rows, tune, times, options.tuning_threads)
+    programs = _compile(all_rows, options)
+    for row in all_rows:  # One at a time: trials that overlap make PyTorch choose slow kernels.
+        _tune(row, options)
+    measured = (_times(row, programs, options) for row in all_rows)
     ceilings = _ceilings(DTYPES[options.dtype])
     for name, rows in tables.items():
         print(f"\n### {name}\n")

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import argparse
 import concurrent.futures
 import functools
 import importlib.metadata
-import itertools
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -36,30 +34,6 @@ def on_threads(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
     """For functions that compile. Within one process, XLA times one candidate kernel at a time."""
     with concurrent.futures.ThreadPoolExecutor(timing.cores()) as threads:
         return list(threads.map(function, items))
-
-
-def add_tuning_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--tuning-threads",
-        type=int,
-        default=1,
-        help="PyTorch chooses the kernels of so many rows at once; with more than 1 its trials "
-        "can overlap, and it may miss the best",
-    )
-
-
-def after_tuning(
-    rows: Sequence[Any], tune: Callable[[Any], Any], function: Callable[[Any], T], count: int
-) -> Iterator[T]:
-    """Calls `tune` for all rows on `count` threads, and then `function` for one row at a time.
-
-    PyTorch remembers its choice of kernels for each thread, so a row stays on the same one.
-    """
-    threads = [concurrent.futures.ThreadPoolExecutor(1) for _ in range(count)]
-    places = list(zip(itertools.cycle(threads), rows))
-    for future in [thread.submit(tune, row) for thread, row in places]:
-        future.result()
-    return (thread.submit(function, row).result() for thread, row in places)
 
 
 def to_jax(tensor: Any) -> jax.Array:

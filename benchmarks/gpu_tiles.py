@@ -140,14 +140,14 @@ def _rows(table: str) -> list[Row]:
 
 
 def _measured(rows: Sequence[Row], options: argparse.Namespace) -> Iterator[dict[str, float]]:
-    def times(pair: tuple[Row, Any]) -> dict[str, float]:
-        ours, theirs = pair[0].runs(pair[1])
+    def times(row: Row, program: Any) -> dict[str, float]:
+        ours, theirs = row.runs(program)
         return gpu_common.measure({"ours": ours, "theirs": theirs}, options.seconds)
 
-    pairs = list(zip(rows, gpu_common.on_threads(Row.compile, rows), strict=True))
-    return gpu_common.after_tuning(
-        pairs, lambda pair: pair[0].tune(), times, options.tuning_threads
-    )
+    programs = gpu_common.on_threads(Row.compile, rows)
+    for row in rows:
+        row.tune()
+    return map(times, rows, programs)
 
 
 def _print_table(rows: Sequence[Row], measured: Iterator[dict[str, float]]) -> None:
@@ -167,7 +167,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--rows", default="", metavar="REGEX", help="only rows whose name matches")
     parser.add_argument("--seconds", type=float, default=0.3, help="for each row and contender")
-    gpu_common.add_tuning_option(parser)
     options = parser.parse_args(argv)
     print(f"{gpu_common.start_beside_torch()}.")
     backends = common.torch().backends
