@@ -1,7 +1,7 @@
 """Forward plus both gradients of each layer on an NVIDIA GPU, beside stock JAX and PyTorch.
 
-JAX first compiles all rows together. Only then does PyTorch choose its kernels, so that neither
-disturbs the other's trials.
+JAX first compiles all rows together. Only then does PyTorch choose its kernels, one row at a time,
+since trials that overlap choose slow ones.
 """
 
 from __future__ import annotations
@@ -64,14 +64,6 @@ def _tensors(layer: Layer, options: argparse.Namespace) -> list[Any]:
     dtype = DTYPES[options.dtype]
     x, w, dy = (gpu_common.normal(shape, dtype, seed) for seed, shape in enumerate(layer.shapes))
     return [x, w, dy.div_(64)]  # That keeps a weight gradient within the range of f16.
-
-
-def _tune(row: Row, options: argparse.Namespace) -> None:
-    def run_each(variants: Sequence[timing.Run]) -> Any:
-        return [run() for run in variants]
-
-    if "torch" in options.peers:
-        in_torch(row.layer, _tensors(row.layer, options), row.wanted, lambda x: x, run_each)
 
 
 def _times(row: Row, programs: Programs, options: argparse.Namespace) -> dict[str, float]:
@@ -156,8 +148,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     common.torch().set_float32_matmul_precision("high")  # TF32, as in its convolutions and in JAX.
     all_rows = [row for rows in tables.values() for row in rows]
     programs = _compile(all_rows, options)
-    for row in all_rows:  # One at a time: trials that overlap make PyTorch choose slow kernels.
-        _tune(row, options)
     measured = (_times(row, programs, options) for row in all_rows)
     ceilings = _ceilings(DTYPES[options.dtype])
     for name, rows in tables.items():

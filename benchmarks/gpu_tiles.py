@@ -55,7 +55,6 @@ class Row:
     types: Sequence[jax.ShapeDtypeStruct]
     # From the compiled function: our run and PyTorch's, once their results agree.
     runs: Callable[[Any], tuple[timing.Run, timing.Run]]
-    tune: Callable[[], Any] = lambda: None  # Has PyTorch choose its kernels.
 
     def compile(self) -> Any:
         """At a lower precision, a tuned kernel would take some f32 layers, in TF32."""
@@ -67,10 +66,6 @@ def _in_torch(layer: Layer, wanted: Wanted, *tensors: Any) -> timing.Run:
     """The tensor cores read only channels-last, so 16 bits need no trial of the other format."""
     choose: Any = gpu_common.fastest if tensors[0].itemsize == 4 else operator.itemgetter(0)
     return in_torch(layer, list(tensors), wanted, lambda x: x, choose)
-
-
-def _tune(layer: Layer, wanted: Wanted, dtype: Any) -> None:
-    _in_torch(layer, wanted, *(gpu_common.normal(shape, dtype) for shape in layer.shapes))()
 
 
 def _training(
@@ -102,8 +97,7 @@ def _matmul(name: str, dtype: Any) -> Row:
 def _layer(layer: Layer, dtype: Any) -> Row:
     types = [jax.ShapeDtypeStruct(shape, dtype) for shape in layer.shapes]
     peer = functools.partial(_in_torch, layer, TRAINING)
-    row = _training(layer.name, layer.operations, layer.ours, types, peer)
-    return dataclasses.replace(row, tune=functools.partial(_tune, layer, TRAINING, dtype))
+    return _training(layer.name, layer.operations, layer.ours, types, peer)
 
 
 def _int8_layer(layer: Layer, zero_point: int) -> Row:
@@ -128,8 +122,7 @@ def _int8_layer(layer: Layer, zero_point: int) -> Row:
     x, w, _ = layer.shapes
     dtypes = jnp.uint8 if zero_point else jnp.int8, jnp.int8, jnp.float32, jnp.float32
     types = [*map(jax.ShapeDtypeStruct, (x, w, w[-1:], ()), dtypes)]
-    tune = functools.partial(_tune, layer, PASSES["forward"], jnp.bfloat16)
-    return Row(layer.name, layer.operations, forward, types, runs, tune)
+    return Row(layer.name, layer.operations, forward, types, runs)
 
 
 def _rows(table: str) -> list[Row]:
@@ -144,10 +137,7 @@ def _measured(rows: Sequence[Row], options: argparse.Namespace) -> Iterator[dict
         ours, theirs = row.runs(program)
         return gpu_common.measure({"ours": ours, "theirs": theirs}, options.seconds)
 
-    programs = gpu_common.on_threads(Row.compile, rows)
-    for row in rows:
-        row.tune()
-    return map(times, rows, programs)
+    return map(times, rows, gpu_common.on_threads(Row.compile, rows))
 
 
 def _print_table(rows: Sequence[Row], measured: Iterator[dict[str, float]]) -> None:
